@@ -1,0 +1,135 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/goccy/go-yaml"
+	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/parser"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// A yamlFile is the path of a file of settings. Its methods walk the syntax
+// tree, which keeps each value's line and its exact spelling.
+type yamlFile string
+
+// readFile returns what the file gives for each setting, by the setting's name.
+func readFile(path string) (map[string][]input, error) {
+	if path == "" {
+		return nil, nil
+	}
+	file := yamlFile(path)
+	entries, err := file.entries()
+	if err != nil {
+		return nil, err
+	}
+	given := map[string][]input{}
+	for _, entry := range entries {
+		key := entry.Key.GetToken().Value
+		s, err := settingForKey(key)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", file.at(entry.Key), err)
+		}
+		if _, twice := given[s.name]; twice {
+			return nil, fmt.Errorf("%s: %s is set twice", file.at(entry.Key), key)
+		}
+		if given[s.name], err = file.inputs(s, key, entry.Value); err != nil {
+			return nil, err
+		}
+	}
+	return given, nil
+}
+
+// entries returns the top-level keys with their values.
+func (f yamlFile) entries() ([]*ast.MappingValueNode, error) {
+	data, err := os.ReadFile(string(f))
+	if err != nil {
+		return nil, fmt.Errorf("read settings: %w", err)
+	}
+	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	if err != nil || !utf8.Valid(data) || strings.ContainsRune(string(data), 0) {
+		return nil, fmt.Errorf("%s: not UTF-8 text; save it as UTF-8", f)
+	}
+	text := strings.ReplaceAll(string(data), "\r\n", "\n")
+	tree, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
+	if err != nil {
+		return nil, f.syntaxError(err)
+	}
+	var entries []*ast.MappingValueNode
+	for _, document := range tree.Docs {
+		switch body := document.Body.(type) {
+		case nil, *ast.DirectiveNode:
+		case *ast.MappingNode:
+			entries = append(entries, body.Values...)
+		default:
+			return nil, fmt.Errorf("%s: expected lines of \"key: value\", with a space after the colon", f.at(body))
+		}
+	}
+	return entries, nil
+}
+
+// quotedText finds the pieces of the file that the parser's messages cite.
+var quotedText = regexp.MustCompile(`\s*".*"`)
+
+// syntaxError drops the parser's excerpt of the file, which may show a password.
+func (f yamlFile) syntaxError(err error) error {
+	var syntax yaml.Error
+	if !errors.As(err, &syntax) || syntax.GetToken() == nil {
+		return fmt.Errorf("%s: not valid YAML", f)
+	}
+	return fmt.Errorf("%s:%d: not valid YAML: %s", f, syntax.GetToken().Position.Line,
+		quotedText.ReplaceAllString(syntax.GetMessage(), ""))
+}
+
+// inputs reads one key's value: a scalar or, for a list, also a sequence of
+// scalars or a mapping, whose entries count as "key=value".
+func (f yamlFile) inputs(s setting, key string, value ast.Node) ([]input, error) {
+	items := []ast.Node{value}
+	switch value := value.(type) {
+	case *ast.NullNode:
+		return nil, nil
+	case *ast.SequenceNode:
+		if s.list {
+			items = value.Values
+		}
+	}
+	var inputs []input
+	for _, item := range items {
+		if mapping, ok := item.(*ast.MappingNode); ok && s.pairs {
+			for _, pair := range mapping.Values {
+				left, _ := scalar(pair.Key) // a side that is no scalar is empty, which the setting refuses
+				right, _ := scalar(pair.Value)
+				inputs = append(inputs, input{left + "=" + right, f.at(pair.Key) + ": " + key})
+			}
+			continue
+		}
+		text, ok := scalar(item)
+		if !ok {
+			return nil, fmt.Errorf("%s: %s: expected a single value; put it in single quotes if it starts with a symbol or holds \": \"",
+				f.at(item), key)
+		}
+		inputs = append(inputs, input{text, f.at(item) + ": " + key})
+	}
+	return inputs, nil
+}
+
+// scalar returns a value as it is spelled, so that the name 007 stays 007.
+func scalar(node ast.Node) (text string, ok bool) {
+	switch node := node.(type) {
+	case *ast.LiteralNode:
+		return strings.TrimRight(node.Value.Value, "\n"), true
+	case *ast.StringNode, *ast.IntegerNode, *ast.FloatNode, *ast.BoolNode:
+		return node.GetToken().Value, true
+	}
+	return "", false
+}
+
+func (f yamlFile) at(node ast.Node) string {
+	return fmt.Sprintf("%s:%d", f, node.GetToken().Position.Line)
+}

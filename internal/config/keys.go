@@ -1,0 +1,56 @@
+package config
+
+import (
+	"fmt"
+	"strings"
+)
+
+// settingForKey finds the setting of a YAML key. Lists also answer to their
+// plural, since "tables:" is what people write above several.
+func settingForKey(key string) (setting, error) {
+	var keys []string
+	for _, s := range settings {
+		if key == s.key() || s.list && key == s.key()+"s" {
+			return s, nil
+		}
+		keys = append(keys, s.key())
+	}
+	if !plainWord.MatchString(key) { // perhaps a stray URL, so not repeated
+		return setting{}, fmt.Errorf("unknown key; the keys are %s", strings.Join(keys, ", "))
+	}
+	if near := nearest(strings.ToLower(key), keys); near != "" {
+		return setting{}, fmt.Errorf("unknown key %q; did you mean %q?", key, near)
+	}
+	return setting{}, fmt.Errorf("unknown key %q; the keys are %s", key, strings.Join(keys, ", "))
+}
+
+// nearest returns the key that word is most likely a slip for, if any is close.
+func nearest(word string, keys []string) string {
+	best, bestDistance := "", len(word)/2+1
+	for _, key := range keys {
+		if distance := editDistance(word, key); distance < bestDistance {
+			best, bestDistance = key, distance
+		}
+	}
+	return best
+}
+
+func editDistance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0] = i + 1
+		for j := range len(b) {
+			replace := diagonal
+			if a[i] != b[j] {
+				replace++
+			}
+			diagonal = row[j+1]
+			row[j+1] = min(replace, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}

@@ -1,0 +1,153 @@
+package config
+
+import (
+	"errors"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// A setting declares a flag, a YAML key and, unless it is a list, a variable.
+type setting struct {
+	name     string // the flag's; the key and the variable follow from it
+	usage    string // a word in backquotes names the value in the help
+	fallback string
+	required bool
+	list     bool
+	pairs    bool                        // its items are key=value, so YAML may give a mapping
+	set      func(*Config, string) error // called once for each item of a list
+}
+
+func (s setting) key() string      { return strings.ReplaceAll(s.name, "-", "_") }
+func (s setting) variable() string { return "LOCKSTEP_" + strings.ToUpper(s.key()) }
+
+var settings = []setting{
+	{
+		name: "source", required: true,
+		usage: "`URL` of the database to read from (or LOCKSTEP_SOURCE)",
+		set:   func(c *Config, text string) error { c.Source = strings.TrimSpace(text); return nil },
+	},
+	{
+		name: "target", required: true,
+		usage: "`URL` of the database to write to (or LOCKSTEP_TARGET)",
+		set:   func(c *Config, text string) error { c.Target = strings.TrimSpace(text); return nil },
+	},
+	{
+		name: "name", fallback: "default",
+		usage: "`NAME` that tells two pipelines between the same ends apart",
+		set:   setName,
+	},
+	{
+		name: "table", list: true,
+		usage: "take only tables that match `PATTERN`, such as 'sales.*' (repeatable)",
+		set:   func(c *Config, text string) error { return addPattern(&c.Tables, text) },
+	},
+	{
+		name: "exclude-table", list: true,
+		usage: "leave out tables that match `PATTERN` (repeatable)",
+		set:   func(c *Config, text string) error { return addPattern(&c.ExcludeTables, text) },
+	},
+	{
+		name: "sequence", list: true,
+		usage: "take only sequences that match `PATTERN` (repeatable)",
+		set:   func(c *Config, text string) error { return addPattern(&c.Sequences, text) },
+	},
+	{
+		name: "exclude-sequence", list: true,
+		usage: "leave out sequences that match `PATTERN` (repeatable)",
+		set:   func(c *Config, text string) error { return addPattern(&c.ExcludeSequences, text) },
+	},
+	{
+		name: "map-role", list: true, pairs: true,
+		usage: "give a source role's objects and grants to a target role, as `OLD=NEW` (repeatable)",
+		set:   addRole,
+	},
+	{
+		name: "workers", fallback: "4",
+		usage: "use up to `N` connections at once on each end, from 1 to 64",
+		set:   setWorkers,
+	},
+	{
+		name:  "copy-rate",
+		usage: "copy at most `SIZE` a second, such as 50MB (default no limit)",
+		set:   func(c *Config, text string) error { return c.CopyRate.parse(strings.TrimSuffix(text, "/s")) },
+	},
+	{
+		name:  "wal-budget",
+		usage: "`SIZE` of WAL that the source can afford to retain, such as 10GB",
+		set:   func(c *Config, text string) error { return c.WALBudget.parse(text) },
+	},
+	{
+		name:  "before-fence",
+		usage: "shell `COMMAND` to run just before writes are fenced",
+		set:   func(c *Config, text string) error { c.BeforeFence = text; return nil },
+	},
+	{
+		name:  "after-switch",
+		usage: "shell `COMMAND` to run once the other end takes writes",
+		set:   func(c *Config, text string) error { c.AfterSwitch = text; return nil },
+	},
+	{
+		name:  "on-abort",
+		usage: "shell `COMMAND` to run if the switch is given up",
+		set:   func(c *Config, text string) error { c.OnAbort = text; return nil },
+	},
+	{
+		name: "max-pause", fallback: "10s",
+		usage: "give up if writes would pause for longer than `DURATION`",
+		set:   setMaxPause,
+	},
+}
+
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,63}$`)
+
+func setName(c *Config, text string) error {
+	if !plainWord.MatchString(text) {
+		return errors.New("must be 1 to 63 letters, digits, dots, dashes or underscores")
+	}
+	c.Name = text
+	return nil
+}
+
+func addPattern(patterns *[]string, text string) error {
+	if err := checkPattern(text); err != nil {
+		return err
+	}
+	*patterns = append(*patterns, text)
+	return nil
+}
+
+func addRole(c *Config, text string) error {
+	from, to, _ := strings.Cut(text, "=")
+	from, to = strings.TrimSpace(from), strings.TrimSpace(to)
+	if from == "" || to == "" || strings.Contains(to, "=") {
+		return errors.New("must be two role names, as old=new")
+	}
+	if earlier, ok := c.Roles[from]; ok && earlier != to {
+		return errors.New("maps a role that is already mapped to another")
+	}
+	if c.Roles == nil {
+		c.Roles = map[string]string{}
+	}
+	c.Roles[from] = to
+	return nil
+}
+
+func setWorkers(c *Config, text string) error {
+	n, err := strconv.Atoi(strings.TrimSpace(text))
+	if err != nil || n < 1 || n > 64 {
+		return errors.New("must be a whole number from 1 to 64")
+	}
+	c.Workers = n
+	return nil
+}
+
+func setMaxPause(c *Config, text string) error {
+	pause, err := time.ParseDuration(strings.ReplaceAll(text, " ", ""))
+	if err != nil || pause <= 0 {
+		return errors.New("must be a time above zero with a unit, such as 500ms, 10s or 2m")
+	}
+	c.MaxPause = pause
+	return nil
+}

@@ -1,0 +1,158 @@
+// Package scratch runs throwaway PostgreSQL servers on loopback, for the demo,
+// the tests and the benchmark.
+package scratch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/jackc/pgx/v5"
+
+	"lockstep/internal/pgbin"
+)
+
+// A Server trusts every connection from loopback; its superuser is postgres.
+// Only one goroutine at a time may stop, start or configure it.
+type Server struct {
+	Bin  string // the folder of PostgreSQL's programs
+	Dir  string // holds the data directory and the log
+	Port int
+
+	major   int
+	account *syscall.Credential // nil for our own
+	running *postmaster         // nil while stopped
+}
+
+// Start creates a cluster in a temporary folder and starts it on a free port,
+// ready for logical replication. The settings go into postgresql.conf. The
+// server outlives ctx; Close removes it.
+func Start(ctx context.Context, bindir string, settings map[string]string) (*Server, error) {
+	bindir, err := filepath.Abs(bindir)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{Bin: bindir}
+	if s.major, err = pgbin.Major(bindir, "postgres"); err != nil {
+		return nil, err
+	}
+	if s.account, err = serverAccount(); err != nil {
+		return nil, err
+	}
+	if s.Dir, err = os.MkdirTemp("", "lockstep-pg-"); err != nil {
+		return nil, err
+	}
+	if err := s.create(ctx, settings); err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
+}
+
+func (s *Server) create(ctx context.Context, settings map[string]string) error {
+	if err := s.own(s.Dir); err != nil {
+		return err
+	}
+	initdb := s.command(ctx, "initdb", "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", s.DataDir())
+	if output, err := initdb.CombinedOutput(); err != nil {
+		if s.account != nil {
+			err = fmt.Errorf("%w (it runs as nobody, who must be able to reach %s and %s)", err, s.Bin, s.Dir)
+		}
+		return fmt.Errorf("initdb: %w\n%s", err, output)
+	}
+	all := map[string]string{
+		"listen_addresses":          "127.0.0.1",
+		"unix_socket_directories":   "",
+		"wal_level":                 "logical",
+		"max_prepared_transactions": "10",
+	}
+	maps.Copy(all, settings)
+	if err := s.Configure(all); err != nil {
+		return err
+	}
+	// Another program may take the port between our look and the server's bind.
+	for attempt := 1; ; attempt++ {
+		var err error
+		if s.Port, err = FreePort(); err != nil {
+			return err
+		}
+		err = s.Start(ctx)
+		if err == nil || attempt == 3 || !strings.Contains(err.Error(), "could not bind") {
+			return err
+		}
+	}
+}
+
+// Configure appends settings to postgresql.conf, to take effect at the next
+// start or reload.
+func (s *Server) Configure(settings map[string]string) error {
+	path := filepath.Join(s.DataDir(), "postgresql.conf")
+	conf, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	escape := strings.NewReplacer(`'`, `''`, `\`, `\\`)
+	for name, value := range settings {
+		conf = fmt.Appendf(conf, "%s = '%s'\n", name, escape.Replace(value))
+	}
+	return os.WriteFile(path, conf, 0o600)
+}
+
+// WriteFile puts a file, such as pg_hba.conf or server.key, into the data
+// directory with the owner and mode that the server insists on.
+func (s *Server) WriteFile(name string, content []byte) error {
+	path := filepath.Join(s.DataDir(), name)
+	if err := os.WriteFile(path, content, 0o600); err != nil {
+		return err
+	}
+	return s.own(path)
+}
+
+// Major returns the server's major version.
+func (s *Server) Major() int { return s.major }
+
+// DataDir returns the data directory.
+func (s *Server) DataDir() string { return filepath.Join(s.Dir, "data") }
+
+// LogFile returns the path of the server's log.
+func (s *Server) LogFile() string { return filepath.Join(s.Dir, "log") }
+
+// URL returns the superuser's connection string for a database.
+func (s *Server) URL(db string) string {
+	return fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", s.Port, url.PathEscape(db))
+}
+
+// Exec runs SQL, which may be several statements, in a connection of its own.
+func (s *Server) Exec(ctx context.Context, db, sql string) error {
+	conn, err := pgx.Connect(ctx, s.URL(db))
+	if err != nil {
+		return err
+	}
+	_, err = conn.Exec(ctx, sql)
+	return errors.Join(err, conn.Close(ctx))
+}
+
+// CreateDatabase creates an empty database, which URL(name) then reaches.
+func (s *Server) CreateDatabase(ctx context.Context, name string) error {
+	return s.Exec(ctx, "postgres", "CREATE DATABASE "+pgx.Identifier{name}.Sanitize())
+}
+
+// Close stops the server and deletes its files.
+func (s *Server) Close() error {
+	return errors.Join(s.Stop(Immediate), os.RemoveAll(s.Dir))
+}
+
+// FreePort returns a loopback port that nothing listened on a moment ago.
+func FreePort() (int, error) {
+	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		return 0, err
+	}
+	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
+}
