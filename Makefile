@@ -1,0 +1,32 @@
+# PGBIN names the folder of PostgreSQL's programs, and PGBIN_SOURCE an older one
+# for the source server. Without PGBIN, scripts/pgbin finds or installs them.
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+
+with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
+
+.PHONY: build test lint demo bench clean
+
+build:
+	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
+
+# Go's test cache cannot see that the binary or the servers changed, hence -count=1.
+# For example: make test TESTFLAGS='-run TestCases/inheritance -v'
+test:
+	$(with_postgres) PGBOUNCER="$$(scripts/tool pgbouncer)" && PATH="$$PATH:$${PGBOUNCER%/*}" && \
+		go test -count=1 -timeout 20m ./... $(TESTFLAGS)
+
+lint:
+	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }
+	go vet ./...
+	linter="$$(scripts/tool golangci-lint)" && "$$linter" run ./...
+
+demo: build
+	$(with_postgres) bin/lockstep demo
+
+# For example: make bench BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
+bench: build
+	$(with_postgres) go run ./bench $(BENCHFLAGS)
+
+clean:
+	rm -rf bin

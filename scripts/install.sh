@@ -1,0 +1,49 @@
+# shellcheck shell=sh
+# What scripts/pgbin and scripts/tool share. Installers write to standard
+# error, because standard output carries the answer.
+
+# Root's servers run as nobody, who cannot read root's home.
+if [ "$(id -u)" = 0 ]; then
+	prefix=/usr/local/lib/lockstep
+else
+	prefix=$HOME/.local/share/lockstep
+fi
+umask 022
+
+have() { command -v "$1" >/dev/null 2>&1; }
+
+announce() {
+	echo "+ $*" >&2
+	"$@" >&2
+}
+
+as_root() {
+	if [ "$(id -u)" = 0 ]; then
+		announce "$@"
+	else
+		have sudo && announce sudo "$@"
+	fi
+}
+
+# Each installer fails if its package manager is absent or lacks the package.
+
+# with_conda FOLDER PACKAGE installs into a folder of its own under the prefix.
+with_conda() {
+	for conda in micromamba mamba conda; do
+		if have $conda; then
+			mkdir -p "$prefix" &&
+				announce $conda create --yes --quiet --prefix "$prefix/$1" --override-channels --channel conda-forge "$2"
+			return
+		fi
+	done
+	return 1
+}
+
+with_brew() { have brew && announce brew install "$@"; }
+
+with_apt() {
+	have apt-get && as_root apt-get update -qq &&
+		as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
+}
+
+with_dnf() { have dnf && as_root dnf install --assumeyes --quiet "$@"; }
