@@ -1,0 +1,103 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"testing"
+)
+
+// A case is a folder with setup.sql, which runs before the pipeline exists, and
+// changes.sql, which runs at a time that the mode decides.
+const casesDir = "testdata/cases"
+
+type mode string
+
+const (
+	live     mode = "live"    // while the pipeline streams
+	backlog  mode = "backlog" // while it is down after a kill
+	copyOnly mode = "copy"    // before it first starts
+)
+
+// expectedRecopies lists the cases whose changes cannot be replayed, with how
+// many tables each must copy again. Every other case must need none.
+var expectedRecopies = map[string]int{}
+
+func TestCases(t *testing.T) {
+	t.Parallel()
+	for _, name := range casesFor(t, sourceServer.Major()) {
+		for _, mode := range []mode{live, backlog, copyOnly} {
+			t.Run(name+"/"+string(mode), func(t *testing.T) {
+				t.Parallel()
+				replicateCase(t, name, mode)
+			})
+		}
+	}
+}
+
+var requiresVersion = regexp.MustCompile(`(?m)^-- requires: (\d+)`)
+
+// casesFor lists the cases that a source of this version can run.
+func casesFor(t *testing.T, major int) []string {
+	folders, err := os.ReadDir(casesDir)
+	must(t, err)
+	var names []string
+	for _, folder := range folders {
+		if !folder.IsDir() {
+			continue
+		}
+		setup, err := os.ReadFile(filepath.Join(casesDir, folder.Name(), "setup.sql"))
+		must(t, err)
+		required := 0
+		if match := requiresVersion.FindSubmatch(setup); match != nil {
+			required, err = strconv.Atoi(string(match[1]))
+			must(t, err)
+		}
+		if required <= major {
+			names = append(names, folder.Name())
+		}
+	}
+	return names
+}
+
+func replicateCase(t *testing.T, name string, mode mode) {
+	p := NewPipeline(t)
+	changes := filepath.Join(casesDir, name, "changes.sql")
+	// A copy never needs another, and cannot reproduce a materialized view that was already stale.
+	wantRecopies, stored := expectedRecopies[name], TablesAndViews
+	if mode == copyOnly {
+		wantRecopies, stored = 0, AllTables
+	}
+
+	p.Source.File(filepath.Join(casesDir, name, "setup.sql"))
+	if mode == copyOnly {
+		p.Source.File(changes)
+	}
+	run := p.Start()
+	p.Wait()
+	switch mode {
+	case live:
+		p.Source.File(changes)
+	case backlog:
+		run.Kill()
+		p.Source.File(changes)
+		run = p.Start()
+	}
+	p.Wait()
+
+	p.SameRows() // before the cutover, which could hide a fault by repairing it
+	if got := p.Recopies(); got != wantRecopies {
+		t.Errorf("copied a table again %d times, want %d", got, wantRecopies)
+	}
+
+	p.Must("cutover", "--yes")
+	run.Kill()
+	p.Must("drop", "--yes", "--unfence")
+	must(t, CompareRows(p.Source, p.Target, stored))
+	must(t, CompareLargeObjects(p.Source, p.Target))
+	must(t, SequencesAhead(p.Source, p.Target))
+	must(t, NothingLeft(p.Source))
+	must(t, NothingLeft(p.Target))
+	must(t, CompareSchemas(p.Source, p.Target))
+}
