@@ -1,0 +1,148 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"os/exec"
+	"slices"
+	"strconv"
+	"time"
+
+	"lockstep/internal/pgbin"
+	"lockstep/internal/scratch"
+)
+
+// workers is the parallelism that every contender gets; it is Lockstep's default.
+const workers = 4
+
+// settings are those of a small production server, fsync included, and the same
+// on both ends and for all contenders.
+var settings = map[string]string{
+	"shared_buffers":            "1GB",
+	"maintenance_work_mem":      "256MB",
+	"max_locks_per_transaction": "256",
+	"track_commit_timestamp":    "on", // for the latency test
+
+	// No background work may fall into one contender's time.
+	"max_wal_size":       "16GB",
+	"checkpoint_timeout": "1h",
+	"autovacuum":         "off",
+
+	// The subscription gets its workers, and gets them without the launcher's 5 s naps.
+	"max_sync_workers_per_subscription": strconv.Itoa(workers),
+	"max_logical_replication_workers":   "8",
+	"max_worker_processes":              "16",
+	"max_replication_slots":             "20",
+	"max_wal_senders":                   "20",
+	"wal_retrieve_retry_interval":       "10ms",
+}
+
+// A lab is the two servers, and the databases that are on them now.
+type lab struct {
+	source, target *scratch.Server
+	binary         string
+	runs           int
+	databases      []database
+	created        int
+}
+
+func openLab(ctx context.Context, binary string, runs int) (*lab, error) {
+	binary, err := exec.LookPath(binary)
+	if err != nil {
+		return nil, fmt.Errorf("%w; run make build", err)
+	}
+	bindir, err := pgbin.Find("initdb", 14)
+	if err != nil {
+		return nil, err
+	}
+	source, err := scratch.Start(ctx, bindir, settings)
+	if err != nil {
+		return nil, err
+	}
+	target, err := scratch.Start(ctx, bindir, settings)
+	if err != nil {
+		return nil, errors.Join(err, source.Close())
+	}
+	return &lab{source: source, target: target, binary: binary, runs: runs}, nil
+}
+
+func (l *lab) close() {
+	if err := errors.Join(l.target.Close(), l.source.Close()); err != nil {
+		log.Print(err)
+	}
+}
+
+// clone creates a database from a template; "template0" gives an empty one.
+func (l *lab) clone(ctx context.Context, server *scratch.Server, template string) (database, error) {
+	l.created++
+	db := database{server, fmt.Sprintf("bench%d", l.created)}
+	if err := server.Exec(ctx, "postgres", fmt.Sprintf("CREATE DATABASE %s TEMPLATE %s", db.name, template)); err != nil {
+		return database{}, err
+	}
+	l.databases = append(l.databases, db)
+	return db, nil
+}
+
+// load creates a database with a workload's tables and the sentinel.
+func (l *lab) load(ctx context.Context, server *scratch.Server, setup string) (database, error) {
+	db, err := l.clone(ctx, server, "template0")
+	if err != nil {
+		return database{}, err
+	}
+	return db, db.exec(ctx, setup, "CREATE TABLE sentinel (id int PRIMARY KEY)", "VACUUM (FREEZE, ANALYZE)")
+}
+
+// drop removes databases, to keep the disk and the page cache free.
+func (l *lab) drop(ctx context.Context, databases ...database) error {
+	for _, db := range databases {
+		if err := db.server.Exec(ctx, "postgres", "DROP DATABASE "+db.name+" WITH (FORCE)"); err != nil {
+			return err
+		}
+		l.databases = slices.DeleteFunc(l.databases, func(other database) bool { return other == db })
+	}
+	return nil
+}
+
+// dismiss removes a contender from the source, and drops its target.
+func (l *lab) dismiss(ctx context.Context, who contender, p pipeline) error {
+	var err error
+	switch who {
+	case builtIn:
+		err = unsubscribe(ctx, p.target)
+	case lockstep:
+		err = p.drop(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return l.drop(ctx, p.target)
+}
+
+// reset removes all that a workload left, also one that failed halfway.
+func (l *lab) reset(ctx context.Context) error {
+	left := slices.Clone(l.databases)
+	for _, db := range left {
+		if err := unsubscribe(ctx, db); err != nil {
+			return err
+		}
+	}
+	return l.drop(ctx, left...)
+}
+
+// timed times work from a checkpoint, so that no contender pays for another's writes.
+func (l *lab) timed(ctx context.Context, work func() error) (time.Duration, error) {
+	if err := errors.Join(l.source.Exec(ctx, "postgres", "CHECKPOINT"), l.target.Exec(ctx, "postgres", "CHECKPOINT")); err != nil {
+		return 0, err
+	}
+	start := time.Now()
+	err := work()
+	return time.Since(start), err
+}
+
+// inTurn rotates the contenders, so that none always finds the caches as another left them.
+func inTurn(run int, contenders ...contender) []contender {
+	first := run % len(contenders)
+	return slices.Concat(contenders[first:], contenders[:first])
+}

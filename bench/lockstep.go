@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"syscall"
+	"time"
+
+	"lockstep/internal/config"
+)
+
+// A pipeline calls the binary on two databases.
+type pipeline struct {
+	binary         string
+	source, target database
+	result         *result // takes the peak memory of each call
+}
+
+// call runs a command to its end. Cancelling ctx sends it SIGTERM.
+func (p pipeline) call(ctx context.Context, command string, flags ...string) error {
+	args := append([]string{command, "--source", p.source.url(), "--target", p.target.url()}, flags...)
+	cmd := exec.CommandContext(ctx, p.binary, args...)
+	cmd.Env = append(os.Environ(), "PGBIN="+p.target.server.Bin)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd.WaitDelay = 10 * time.Second
+	output, err := cmd.CombinedOutput()
+	if cmd.ProcessState == nil || !cmd.ProcessState.Success() {
+		return fmt.Errorf("lockstep %s: %w\n%s", command, err, output[max(0, len(output)-2000):])
+	}
+	p.result.peakMemory = max(p.result.peakMemory, peakMemory(cmd.ProcessState))
+	return nil
+}
+
+func (p pipeline) catchUp(ctx context.Context) error {
+	return p.call(ctx, "run", "--until", "caught-up")
+}
+func (p pipeline) drop(ctx context.Context) error { return p.call(ctx, "drop", "--yes") }
+
+// peakMemory is the largest resident size of the process or any one of its children.
+// Linux starts the count at our own size, so figures under 20 MB are a floor.
+func peakMemory(state *os.ProcessState) config.Bytes {
+	peak := config.Bytes(state.SysUsage().(*syscall.Rusage).Maxrss)
+	if runtime.GOOS == "darwin" {
+		return peak
+	}
+	return peak * 1024
+}

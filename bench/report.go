@@ -1,0 +1,109 @@
+package main
+
+import (
+	"fmt"
+	"log"
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"text/tabwriter"
+	"time"
+
+	"lockstep/internal/config"
+)
+
+// A contender is whatever is being timed.
+type contender string
+
+const (
+	builtIn        contender = "built-in"
+	pgDump         contender = "pg_dump"
+	lockstep       contender = "lockstep"
+	lockstepVerify contender = "lockstep verify"
+	noPipeline     contender = "no pipeline"
+)
+
+// timings holds one time for each run of each contender.
+type timings map[contender][]time.Duration
+
+// A result is all that was measured of one workload.
+type result struct {
+	workload
+	times      timings
+	tails      timings // 99th percentiles, of latency alone
+	peakMemory config.Bytes
+}
+
+func newResult(w workload) *result { return &result{workload: w, times: timings{}, tails: timings{}} }
+
+func (r *result) add(who contender, took time.Duration) {
+	log.Printf("%s: %s %s", r.name, who, short(took))
+	r.times[who] = append(r.times[who], took)
+}
+
+func (t timings) median(who contender) time.Duration {
+	sorted := slices.Sorted(slices.Values(t[who]))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func (t timings) ratio(a, b contender) float64 { return float64(t.median(a)) / float64(t.median(b)) }
+
+// cells returns a contender's time and how many times faster Lockstep was.
+func (t timings) cells(who contender) string {
+	if len(t[who]) == 0 {
+		return "-\t-"
+	}
+	return fmt.Sprintf("%s\t%.2fx", short(t.median(who)), t.ratio(who, lockstep))
+}
+
+func report(l *lab, scale float64, results []*result) {
+	fmt.Printf("\nPostgreSQL %d on %s/%s, %d cores, fsync on, scale %g, medians of %d runs\n\n",
+		l.source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), scale, l.runs)
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "workload\tlockstep\tbuilt-in\tspeed-up\tpg_dump\tspeed-up\tpeak memory")
+	row := func(name string, t timings, memory config.Bytes) {
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", name, short(t.median(lockstep)), t.cells(builtIn), t.cells(pgDump), memory)
+	}
+	for _, r := range results {
+		switch {
+		case len(r.tails) > 0:
+			row(r.name+", median", r.times, r.peakMemory)
+			row(r.name+", p99", r.tails, r.peakMemory)
+		case len(r.times[builtIn]) > 0:
+			row(r.name, r.times, r.peakMemory)
+		}
+	}
+	table.Flush()
+	fmt.Println()
+	summarize(results)
+}
+
+// summarize prints the figures that are not a race between contenders.
+func summarize(results []*result) {
+	product, backlogs := 1.0, 0
+	for _, r := range results {
+		t := r.times
+		switch {
+		case r.headline:
+			product *= t.ratio(builtIn, lockstep)
+			backlogs++
+		case r.verify:
+			fmt.Printf("Verifying %s takes %s, or %.2f of the time to copy it.\n",
+				r.name, short(t.median(lockstepVerify)), t.ratio(lockstepVerify, lockstep))
+		case len(t[noPipeline]) > 0:
+			fmt.Printf("CREATE TABLE takes %s on a source with a pipeline and %s without (%.2fx).\n",
+				short(t.median(lockstep)), short(t.median(noPipeline)), t.ratio(lockstep, noPipeline))
+		}
+	}
+	if backlogs > 0 {
+		fmt.Printf("Speed-up over %d of the 5 main backlogs, as a geometric mean: %.2fx.\n", backlogs, math.Pow(product, 1/float64(backlogs)))
+	}
+}
+
+func short(d time.Duration) string {
+	if d < 100*time.Millisecond {
+		return fmt.Sprintf("%.2f ms", d.Seconds()*1000)
+	}
+	return fmt.Sprintf("%.2f s", d.Seconds())
+}
