@@ -16,11 +16,14 @@ import (
 // Config holds every setting of a pipeline.
 type Config struct {
 	Source, Target string // connection strings, which may hold passwords
+	Primary        string // the source's primary, if Source is a standby
 	Name           string
 	Selection
-	Workers   int
-	CopyRate  Bytes // a second; 0 is no limit
-	WALBudget Bytes // 0 leaves it to the source's max_slot_wal_keep_size
+	Workers    int
+	CopyRate   Bytes  // a second; 0 is no limit
+	WALBudget  Bytes  // 0 leaves it to the source's max_slot_wal_keep_size
+	Spool      string // a folder
+	SpoolLimit Bytes
 
 	BeforeFence, AfterSwitch, OnAbort string // shell commands
 	MaxPause                          time.Duration

@@ -34,6 +34,11 @@ var settings = []setting{
 		set:   func(c *Config, text string) error { c.Target = strings.TrimSpace(text); return nil },
 	},
 	{
+		name:  "primary",
+		usage: "`URL` of the source's primary, if --source is a standby (or LOCKSTEP_PRIMARY)",
+		set:   func(c *Config, text string) error { c.Primary = strings.TrimSpace(text); return nil },
+	},
+	{
 		name: "name", fallback: "default",
 		usage: "`NAME` that tells two pipelines between the same ends apart",
 		set:   setName,
@@ -77,6 +82,16 @@ var settings = []setting{
 		name:  "wal-budget",
 		usage: "`SIZE` of WAL that the source can afford to retain, such as 10GB",
 		set:   func(c *Config, text string) error { return c.WALBudget.parse(text) },
+	},
+	{
+		name:  "spool",
+		usage: "keep changes in the folder `DIR` when the source's WAL budget is running out",
+		set:   func(c *Config, text string) error { c.Spool = text; return nil },
+	},
+	{
+		name: "spool-limit", fallback: "100GB",
+		usage: "keep at most `SIZE` in the spool",
+		set:   func(c *Config, text string) error { return c.SpoolLimit.parse(text) },
 	},
 	{
 		name:  "before-fence",

@@ -1,0 +1,116 @@
+package change
+
+import "time"
+
+// Op is what a Change does.
+type Op byte
+
+// The operations.
+const (
+	Insert   Op = 'I'
+	Update   Op = 'U'
+	Delete   Op = 'D'
+	Truncate Op = 'T'
+)
+
+// Layout says what the values of a Row are. A new one is made whenever the table's shape changes, so a sink may use
+// the pointer as a cache key.
+type Layout struct {
+	Table  *Table
+	Fields []Field
+	Full   bool // old rows hold every column, not only the identity
+}
+
+// Field is one value of a Row.
+type Field struct {
+	Name     string
+	TypeID   uint32
+	Modifier int32
+	Identity bool // part of the replica identity
+}
+
+// Change is one row written, or one table emptied.
+type Change struct {
+	Op          Op
+	Transaction int32 // index into Batch.Transactions
+	Layout      *Layout
+	// Old is set for a Delete, and for an Update if the layout is Full or the identity changed or is stored out of
+	// line. Unless the layout is Full, only its identity fields mean anything.
+	Old Row
+	New Row
+}
+
+// Transaction is a committed source transaction.
+type Transaction struct {
+	ID     uint32
+	Commit LSN // where its commit record starts: orders transactions, and names one to skip
+	Time   time.Time
+}
+
+// Batch is a run of the stream: every change, in commit order, then at most one schema change.
+type Batch struct {
+	Transactions []Transaction
+	Changes      []Change
+	Schema       *SchemaChange // belongs to the last transaction
+	// End is the position after the last whole transaction. It may move although there are no changes.
+	End LSN
+	// AsOf is the source's time at End, or zero if that is not known.
+	AsOf time.Time
+	// Partial means that the last transaction goes on in the next batch. One that changed the schema ends its batch.
+	Partial bool
+	// Awaited means that someone is waiting to see End stored, so it should not be put off.
+	Awaited bool
+	// Text means that values are in PostgreSQL's text form, not its binary one.
+	Text bool
+}
+
+// SchemaChange is one DDL command, or a difference that the source noticed in its catalog.
+type SchemaChange struct {
+	Tables  []TableChange
+	Command *Command // nil if only the shapes are known
+}
+
+// TableChange is what a schema change did to one table of the pipeline.
+type TableChange struct {
+	Before *Table // nil for a new table
+	After  *Table // nil for a dropped one
+	// Rewritten means that stored values may have changed with no change in the stream.
+	Rewritten bool
+}
+
+// Command is DDL as a PostgreSQL target needs it. The shapes are the authority; the statements are how to get there.
+type Command struct {
+	ID         int64    // unique on the source
+	Tag        string   // such as ALTER TABLE
+	Text       string   // as the user wrote it
+	Statements []string // what to run: none if the command does not concern this pipeline
+	Role       string
+	Superuser  bool
+	Settings   map[string]string // those of the user's session that bear on what the text means
+	Index      *Index            // set if the command built an index concurrently
+	Sequences  []SequenceValue   // the sequences that it altered, as it left them
+	Checks     []Check           // constraints that PostgreSQL added by itself
+	// Problem says why the statements could not be recovered from what the source recorded.
+	Problem string
+}
+
+// Index is an index that can be built while changes go on.
+type Index struct {
+	Name       Name   `json:"name"`
+	Table      uint32 `json:"table"`
+	Definition string `json:"definition"`
+}
+
+// SequenceValue is a sequence's state.
+type SequenceValue struct {
+	Name   Name  `json:"name"`
+	Value  int64 `json:"value"`
+	Called bool  `json:"called"`
+}
+
+// Check is a CHECK constraint.
+type Check struct {
+	Table      Name   `json:"table"`
+	Name       string `json:"name"`
+	Definition string `json:"definition"`
+}

@@ -1,0 +1,102 @@
+package change
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// Source is where changes come from.
+type Source interface {
+	// Restart gives up the current stream and starts a new one at the snapshot that it returns.
+	Restart(ctx context.Context, from State) (*Snapshot, error)
+	// Snapshot shows the source at a position that the stream has yet to reach.
+	Snapshot(ctx context.Context) (*Snapshot, error)
+	// Stream reads the transactions that commit after the request's position.
+	Stream(ctx context.Context, request Request) (Stream, error)
+}
+
+// Snapshot holds exactly the transactions that committed before Position.
+type Snapshot struct {
+	Position LSN
+	Name     string // for SET TRANSACTION SNAPSHOT
+	Tables   []*Table
+	Recorded bool            // schema changes come as commands, so the sink's tables already have these shapes
+	Missed   []*SchemaChange // after a Restart: those that the sink has not seen, in order
+	// Altered reports whether the schema has changed since, in a way that could mislead a reader of the catalog.
+	Altered func(context.Context) (bool, error)
+	Close   func()
+}
+
+// Request says what to stream.
+type Request struct {
+	From   LSN
+	Until  LSN      // zero for no end
+	Tables []*Table // as they were at From; changes to others are left out
+	Text   bool     // values in text form
+}
+
+// Stream is an open connection to a Source.
+type Stream interface {
+	// Next returns all that has arrived since the last call, up to a limit of memory. It returns at least once a
+	// second, with an empty batch if need be. The batch and its rows are valid until the next call.
+	Next(ctx context.Context) (*Batch, error)
+	// Acknowledge lets the source forget what comes before a position. That must be durable in the sink.
+	Acknowledge(LSN)
+	Close()
+}
+
+// Sink is where changes go. It stores the pipeline's state together with the data.
+type Sink interface {
+	// Resume abandons whatever is not committed and says where the sink stands. It comes first, and after any error.
+	Resume(ctx context.Context) (State, error)
+	// Apply takes the next batch. A table target may reduce it to its net effect; an event target keeps every change.
+	// Neither shows a part of a transaction.
+	Apply(ctx context.Context, batch *Batch) error
+	// Flush makes all that was applied durable and returns that position. It is never called after a Partial batch.
+	Flush(ctx context.Context) (LSN, error)
+	// Load brings the tables that are behind, and those that it does not know, level with a snapshot. Either the
+	// sink stands at the snapshot's position, or it has none and takes that one.
+	Load(ctx context.Context, snapshot *Snapshot) error
+	// Behind reports whether some table needs a Load. Apply leaves out the changes to such a table.
+	Behind() bool
+}
+
+// State is where a sink stands.
+type State struct {
+	Position LSN
+	Tables   []*Table
+	Commands []int64 // the ID of each recent Command that it has seen
+}
+
+// ErrNeedText asks for the stream again in text form, which is slower but suits every type.
+var ErrNeedText = errors.New("a column's type cannot be passed in binary form")
+
+// ErrMoved means that the schema changed under a reader of a snapshot. A new snapshot will do.
+var ErrMoved = errors.New("the schema changed while it was being read")
+
+// Stop is an error that needs a person. Retrying will not help.
+type Stop struct {
+	Table     string `json:"table,omitempty"`
+	Key       string `json:"key,omitempty"`
+	Statement string `json:"statement,omitempty"`
+	Position  LSN    `json:"position,omitempty"` // the commit of the transaction at fault
+	Command   int64  `json:"command,omitempty"`  // the ID of the Command at fault
+	TableID   uint32 `json:"table_id,omitempty"`
+	Skippable bool   `json:"skippable,omitempty"` // passing over the transaction would get the pipeline going
+	Cause     string `json:"cause"`
+	Remedy    string `json:"remedy"`
+}
+
+func (s *Stop) Error() string {
+	text := s.Cause
+	for _, part := range [][2]string{{"table", s.Table}, {"key", s.Key}, {"statement", s.Statement}} {
+		if part[1] != "" {
+			text += fmt.Sprintf("\n  %-10s %s", part[0]+":", part[1])
+		}
+	}
+	if s.Position != 0 {
+		text += fmt.Sprintf("\n  %-10s %s", "position:", s.Position)
+	}
+	return text + fmt.Sprintf("\n  %-10s %s", "remedy:", s.Remedy)
+}

@@ -1,0 +1,269 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+)
+
+var (
+	selecting = []string{"table", "exclude-table", "sequence", "exclude-sequence", "map-role"}
+	copying   = []string{"workers", "copy-rate", "wal-budget", "spool", "spool-limit"}
+)
+
+func checkCommand() *cobra.Command {
+	var asJSON bool
+	cmd := onPair(&cobra.Command{
+		Use:     "check",
+		Short:   "Say whether run will work, and what it would change",
+		Example: "  lockstep check --source postgres://app@old-db/shop --target postgres://app@new-db/shop",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		report, err := p.Check(ctx)
+		if err != nil {
+			return err
+		}
+		if asJSON {
+			err = printJSON(append(pair.Report{}, report...))
+		} else {
+			printReport(report, "run")
+		}
+		return answer(len(report.Of(pair.Obstacle)) == 0, err)
+	}, append(selecting, copying...)...)
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func answer(yes bool, err error) error {
+	if err == nil && !yes {
+		return errNo
+	}
+	return err
+}
+
+func runCommand() *cobra.Command {
+	var until string
+	cmd := onPair(&cobra.Command{
+		Use:   "run",
+		Short: "Set up or resume, copy, then stream",
+		Long: `Sets the pipeline up or resumes it, copies the schema and rows, and then streams changes until it is stopped.
+It can be killed at any moment and started again anywhere. A second run of the same pipeline stands by.`,
+		Example: `  lockstep run --source postgres://app@old-db/shop --target postgres://app@new-db/shop
+  lockstep run -c lockstep.yaml --table 'sales.*' --exclude-table sales.audit --copy-rate 50MB
+  lockstep run --until caught-up`,
+	}, func(ctx context.Context, p *pair.Pair) error {
+		if until != "" && until != "caught-up" {
+			return errors.New("--until takes only caught-up")
+		}
+		defer showProgress(ctx, p)()
+		return p.Run(ctx, until != "")
+	}, append(selecting, copying...)...)
+	cmd.Flags().StringVar(&until, "until", "", "with `caught-up`, exit once wait would return")
+	_ = cmd.RegisterFlagCompletionFunc("until", cobra.FixedCompletions([]string{"caught-up"}, cobra.ShellCompDirectiveNoFileComp))
+	return cmd
+}
+
+func waitCommand() *cobra.Command {
+	var timeout time.Duration
+	cmd := onPair(&cobra.Command{
+		Use:     "wait",
+		Short:   "Return once all that was committed before the call is on the target",
+		Example: "  lockstep wait --timeout 60s && run-the-report",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		timedOut := fmt.Errorf("not caught up after %s", timeout)
+		if timeout > 0 {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithTimeoutCause(ctx, timeout, timedOut)
+			defer cancel()
+		}
+		err := p.Wait(ctx)
+		if errors.Is(err, timedOut) {
+			return refusal{err}
+		}
+		return err
+	})
+	cmd.Flags().DurationVar(&timeout, "timeout", 0, "give up after `DURATION`, such as 60s (default never)")
+	return cmd
+}
+
+func statusCommand() *cobra.Command {
+	var asJSON, watch bool
+	cmd := onPair(&cobra.Command{
+		Use:     "status",
+		Short:   "Show the phase, each table, the lag and the last error",
+		Example: "  lockstep status --watch\n  lockstep status --json | jq .lag_seconds",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		if watch && !asJSON && screen.live {
+			defer showProgress(ctx, p)()
+			<-ctx.Done()
+			return nil
+		}
+		monitor := p.Monitor()
+		defer monitor.Close()
+		for {
+			status, err := monitor.Status(ctx)
+			switch {
+			case errors.Is(err, pair.ErrNoPipeline) && !watch:
+				return refusal{err}
+			case err != nil && watch:
+				screen.print(err.Error())
+			case err != nil:
+				return err
+			case asJSON:
+				err = printJSON(status)
+			default:
+				printStatus(status)
+			}
+			if !watch {
+				return answer(status.Stop == nil, err)
+			}
+			if pg.Sleep(ctx, time.Second) != nil {
+				return nil
+			}
+		}
+	}, "spool")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	cmd.Flags().BoolVar(&watch, "watch", false, "keep showing it")
+	return cmd
+}
+
+func verifyCommand() *cobra.Command {
+	var asJSON bool
+	var options pair.VerifyOptions
+	cmd := onPair(&cobra.Command{
+		Use:     "verify",
+		Short:   "Compare schema and rows while both ends stay live",
+		Example: "  lockstep verify\n  lockstep verify --table sales.orders --repair",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		options.Tables, options.Progress = p.Tables, comparing()
+		result, err := p.Verify(ctx, options)
+		if screen.clear(); err != nil {
+			return err
+		}
+		if asJSON {
+			err = printJSON(result)
+		} else {
+			printVerification(result)
+		}
+		return answer(result.Equal, err)
+	}, "table", "workers", "spool")
+	cmd.Flags().BoolVar(&options.Repair, "repair", false, "rewrite the target's rows that differ")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func sequencesCommand() *cobra.Command {
+	var sync, asJSON bool
+	cmd := onPair(&cobra.Command{
+		Use:     "sequences",
+		Short:   "Show each sequence on both ends",
+		Example: "  lockstep sequences --sync",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		pairs, err := p.Sequences(ctx, sync)
+		if err != nil {
+			return err
+		}
+		return printSequences(pairs, asJSON)
+	}, "sequence", "exclude-sequence")
+	cmd.Flags().BoolVar(&sync, "sync", false, "bring the target's level now")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func switchCommand(back bool) *cobra.Command {
+	options := pair.SwitchOptions{Back: back}
+	cmd := &cobra.Command{
+		Use:   "cutover",
+		Short: "Fence the source and open the target for writes",
+		Long: `Verifies, fences the source against writes, applies what is left, syncs sequences, and opens the target.
+If writes would pause for too long, the source is opened again. Repeating it finishes or confirms the same cutover.`,
+		Example: "  lockstep cutover --dry-run\n  lockstep cutover --reverse --max-pause 5s --before-fence ./pause.sh --after-switch ./resume.sh",
+	}
+	if back {
+		cmd.Use, cmd.Short, cmd.Example = "rollback", "Make the original source the writable end again", "  lockstep rollback"
+		cmd.Long = `After cutover --reverse, switches back with every write made since, and streams forward again.
+After a cutover that was interrupted, opens the source.`
+	}
+	var confirm pair.Confirm
+	onPair(cmd, func(ctx context.Context, p *pair.Pair) error {
+		options.Progress = comparing()
+		outcome, err := p.Switch(ctx, options, confirm)
+		if screen.clear(); err != nil {
+			return err
+		}
+		if options.DryRun && !outcome.Already {
+			printReport(outcome.Report, cmd.Name())
+			return answer(len(outcome.Report.Of(pair.Obstacle)) == 0, nil)
+		}
+		printSwitched(outcome)
+		return nil
+	}, "max-pause", "before-fence", "after-switch", "on-abort", "workers", "spool")
+	if !back {
+		cmd.Flags().BoolVar(&options.Reverse, "reverse", false, "then stream back to the old source, so that rollback is possible")
+	}
+	cmd.Flags().BoolVar(&options.NoVerify, "no-verify", false, "do not compare the two ends first")
+	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "only say what would happen, and what blocks it")
+	confirm = asks(cmd)
+	return cmd
+}
+
+func resyncCommand() *cobra.Command {
+	var confirm pair.Confirm
+	cmd := onPair(&cobra.Command{
+		Use:   "resync",
+		Short: "Bring the target level, moving only what differs",
+		Long: `Brings every table, or each --table, level with the source by moving only the rows that differ.
+With no pipeline yet, it sets one up that adopts the rows which the target has, as from a backup.`,
+		Example: "  lockstep resync --table sales.orders",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		if err := p.Resync(ctx, confirm); err != nil {
+			return err
+		}
+		fmt.Println("The target is level with the source.")
+		return nil
+	}, append(selecting, copying...)...)
+	confirm = asks(cmd)
+	return cmd
+}
+
+func skipCommand() *cobra.Command {
+	var confirm pair.Confirm
+	cmd := onPair(&cobra.Command{
+		Use:     "skip",
+		Short:   "Pass over the transaction or schema change that stopped the pipeline",
+		Example: "  lockstep skip && lockstep run",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		if err := p.Skip(ctx, confirm); err != nil {
+			return err
+		}
+		fmt.Println("Recorded; lockstep run will pass over it.")
+		return nil
+	})
+	confirm = asks(cmd)
+	return cmd
+}
+
+func dropCommand() *cobra.Command {
+	var confirm pair.Confirm
+	var unfence bool
+	cmd := onPair(&cobra.Command{
+		Use:     "drop",
+		Short:   "Remove all that Lockstep put on either end",
+		Long:    "Removes all that Lockstep put on either end and restores what it altered, also when one end is gone. Data stays.",
+		Example: "  lockstep drop --yes",
+	}, func(ctx context.Context, p *pair.Pair) error {
+		lines, err := p.Drop(ctx, unfence, confirm)
+		for _, line := range lines {
+			fmt.Println(line)
+		}
+		return err
+	}, "spool")
+	cmd.Flags().BoolVar(&unfence, "unfence", false, "after a cutover, open the old source for writes too")
+	confirm = asks(cmd)
+	return cmd
+}

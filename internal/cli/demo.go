@@ -1,0 +1,102 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/config"
+	"lockstep/internal/demo"
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+)
+
+func demoCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "demo",
+		Short: "Move a sample shop between two scratch servers, under traffic",
+		Long:  "Starts two scratch servers, puts a sample shop under traffic, then copies, streams, verifies and cuts over. It cleans up after itself.",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return runDemo(cmd.Context()) },
+	}
+}
+
+func runDemo(ctx context.Context) error {
+	slog.SetDefault(slog.New(slog.DiscardHandler))
+	step := func(title string) { fmt.Printf("\n== %s\n", title) }
+
+	step("Starting two scratch servers, and a shop that takes orders on the first")
+	shop, err := demo.Open(ctx)
+	if err != nil {
+		return err
+	}
+	defer shop.Close()
+	p, err := pair.New(config.Config{Source: shop.Old, Target: shop.New, Name: "demo", Workers: 4, MaxPause: 10 * time.Second})
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	trading, closeShop := context.WithCancel(ctx)
+	defer closeShop()
+	group.Go(func() error { return shop.Trade(trading) })
+	group.Go(func() error { return p.Run(ctx, false) }) // it ends with the cutover
+	group.Go(func() error {
+		defer closeShop()
+		step("lockstep run: copying the schema and rows, then streaming")
+		if err := demoStatus(ctx, p); err != nil {
+			return err
+		}
+		step("A migration runs on the source: " + demo.Migration)
+		if err := errors.Join(shop.Migrate(ctx), pg.Sleep(ctx, time.Second)); err != nil {
+			return err
+		}
+		step("lockstep verify, while orders keep coming")
+		result, err := p.Verify(ctx, pair.VerifyOptions{})
+		if err != nil {
+			return err
+		}
+		printVerification(result)
+		step("lockstep cutover")
+		switched, err := p.Switch(ctx, pair.SwitchOptions{}, func([]string) error { return nil })
+		if err != nil {
+			return err
+		}
+		printSwitched(switched)
+		return pg.Sleep(ctx, time.Second)
+	})
+	if err := group.Wait(); err != nil {
+		return err
+	}
+
+	step("Counting")
+	tally, err := shop.Count(context.WithoutCancel(ctx))
+	if err != nil {
+		return err
+	}
+	fmt.Printf("The shop took %d orders on the old server and %d on the new one. The new one has %d.\n", tally.OnOld, tally.OnNew, tally.Stored)
+	if tally.Stored != tally.OnOld+tally.OnNew {
+		return refusal{errors.New("orders were lost or repeated")}
+	}
+	fmt.Println("\nNext: lockstep check --source URL --target URL")
+	return nil
+}
+
+func demoStatus(ctx context.Context, p *pair.Pair) error {
+	stop := showProgress(ctx, p)
+	err := p.Wait(ctx)
+	if stop(); err != nil {
+		return err
+	}
+	monitor := p.Monitor()
+	defer monitor.Close()
+	status, err := monitor.Status(ctx)
+	if err == nil {
+		printStatus(status)
+	}
+	return err
+}

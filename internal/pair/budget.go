@@ -1,0 +1,160 @@
+package pair
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	source "lockstep/internal/source/postgres"
+	"lockstep/internal/store"
+)
+
+// WAL is what the pipeline costs its source, and how far behind it is.
+type WAL struct {
+	LagBytes   int64   `json:"lag_bytes"`
+	LagSeconds float64 `json:"lag_seconds"`
+	Retained   int64   `json:"retained_wal_bytes"`
+	Budget     int64   `json:"wal_budget_bytes"` // zero for none
+	BudgetLeft int64   `json:"wal_budget_left_bytes"`
+	// BurnRate is how fast the source has written WAL since the target's position, and SecondsLeft how long the budget
+	// would last at that rate if the target took no more. Both are zero when there is no lag to speak of.
+	BurnRate    int64   `json:"wal_burn_bytes_per_second"`
+	SecondsLeft float64 `json:"wal_budget_seconds_left"`
+	Spooled     int64   `json:"spooled_bytes"`
+	SlotLost    bool    `json:"slot_lost"`
+}
+
+// Low reports whether half of the budget is used. A slot lets WAL go only every so often, so later would be too late.
+func (w WAL) Low() bool { return w.Budget > 0 && w.BudgetLeft <= w.Budget/2 }
+
+// Lag returns the lag for people.
+func (w WAL) Lag() string {
+	return fmt.Sprintf("%s, %s", config.Bytes(w.LagBytes), seconds(w.LagSeconds))
+}
+
+func (w WAL) String() string {
+	text := config.Bytes(w.Retained).String() + " retained"
+	switch {
+	case w.SlotLost:
+		return "the slot is lost"
+	case w.Budget == 0:
+		text += ", no limit"
+	default:
+		text += fmt.Sprintf(", %s of %s left", config.Bytes(w.BudgetLeft), config.Bytes(w.Budget))
+	}
+	if w.BurnRate > 0 {
+		text += fmt.Sprintf(", growing %s/s", config.Bytes(w.BurnRate))
+	}
+	if w.SecondsLeft > 0 {
+		text += ", lasts " + seconds(w.SecondsLeft).String()
+	}
+	if w.Spooled > 0 {
+		text += fmt.Sprintf(", %s spooled", config.Bytes(w.Spooled))
+	}
+	return text
+}
+
+func seconds(count float64) time.Duration {
+	duration := time.Duration(min(count, 1e9) * float64(time.Second))
+	if duration > 10*time.Second {
+		return duration.Round(time.Second)
+	}
+	return duration.Round(100 * time.Millisecond)
+}
+
+func (l *link) wal(ctx context.Context) (WAL, error) {
+	src, f := l.stream(), l.follower()
+	slot, err := src.ReadSlot(ctx, l.from.conn)
+	if err != nil || slot == nil {
+		return WAL{SlotLost: f.Position != 0 && !f.Finished}, err
+	}
+	return measure(slot, l.to.end.WALBudget, f.Position, f.AsOf, src.Spool), nil
+}
+
+func measure(slot *source.Slot, budget int64, position change.LSN, asOf *time.Time, spool *source.Spool) WAL {
+	w := WAL{Retained: slot.Retained(), Budget: budget, SlotLost: slot.Lost(), Spooled: spool.Size()}
+	if slot.Limit > 0 && (budget == 0 || slot.Limit < budget) {
+		w.Budget = slot.Limit
+	}
+	w.BudgetLeft = max(w.Budget-w.Retained, 0)
+	if position == 0 { // the first copy stands at the slot's start
+		position = slot.Confirmed
+	}
+	if position != 0 {
+		w.LagBytes = slot.WALEnd.Since(position)
+	}
+	if w.LagBytes > 0 && asOf != nil {
+		w.LagSeconds = max(slot.Now.Sub(*asOf).Seconds(), 0)
+	}
+	if w.LagSeconds > 2 {
+		w.BurnRate = int64(float64(w.LagBytes) / w.LagSeconds)
+	}
+	if w.BurnRate > 0 && w.Budget > 0 {
+		w.SecondsLeft = float64(w.BudgetLeft) / float64(w.BurnRate)
+	}
+	return w
+}
+
+// spoolAlone starts a goroutine that drains the slot into the spool whenever the budget is low and nothing reads the
+// slot. It needs only the source, and outlives each attempt to run.
+func (r *runner) spoolAlone(ctx context.Context, l *link) {
+	if r.Spool == "" {
+		return
+	}
+	var src *source.Source
+	var end *store.End
+	switch orphans := l.orphans(); {
+	case l.from.end != nil && l.to.end.Following():
+		src, end = l.stream(), l.from.end
+	case l.away.conn == nil && len(orphans) == 1 && orphans[0].Gate == store.Open:
+		src, end = l.sourceOf(l.home, orphans[0].ID, orphans[0].NextTurn()), orphans[0]
+	case l.home.conn == nil && l.away.end != nil && l.away.end.Gate == store.Open:
+		src, end = l.sourceOf(l.away, l.away.end.ID, l.away.end.NextTurn()), l.away.end
+	default:
+		return
+	}
+	if r.spooled == src.Slot() {
+		return
+	}
+	r.stopSpooling()
+	ctx, cancel := context.WithCancel(ctx)
+	done := make(chan struct{})
+	r.spooled, r.spooling = src.Slot(), func() { cancel(); <-done }
+	budget := cmp.Or(int64(r.WALBudget), end.WALBudget)
+	go func() {
+		defer close(done)
+		for pause := upkeepEvery / 4; pg.Sleep(ctx, pause) == nil; {
+			if err := spoolIfLow(ctx, src, budget); errors.Is(err, source.ErrSpoolFull) {
+				slog.Warn("the spool is full, so the source retains WAL again", "limit", r.SpoolLimit)
+				_ = pg.Sleep(ctx, reportEvery)
+			} else if err != nil && !errors.Is(err, context.Canceled) && !pg.Transient(err) {
+				slog.Warn("cannot spool", "error", err)
+				_ = pg.Sleep(ctx, reportEvery)
+			}
+		}
+	}()
+}
+
+// spoolIfLow returns after one drain, or when the source's connection fails.
+func spoolIfLow(ctx context.Context, src *source.Source, budget int64) error {
+	return src.DB.Use(ctx, func(conn *pg.Conn) error {
+		for {
+			slot, err := src.ReadSlot(ctx, conn)
+			if err != nil {
+				return err
+			}
+			if slot != nil && !slot.Active && !slot.Lost() && measure(slot, budget, 0, nil, nil).Low() {
+				return src.Drain(ctx)
+			}
+			if err := pg.Sleep(ctx, upkeepEvery/4); err != nil {
+				return err
+			}
+		}
+	})
+}

@@ -1,0 +1,209 @@
+package pair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/pgbin"
+)
+
+// Level says how much a Finding matters.
+type Level string
+
+// The levels.
+const (
+	Obstacle Level = "obstacle" // the command will not work
+	Warning  Level = "warning"  // it will, at a cost
+	Change   Level = "change"   // something that it will do
+)
+
+// Finding is one thing that a check has to say.
+type Finding struct {
+	Level  Level  `json:"level"`
+	Text   string `json:"text"`
+	Remedy string `json:"remedy,omitempty"`
+}
+
+func (f Finding) String() string {
+	switch f.Level {
+	case Change:
+		return "will " + f.Text
+	default:
+		return fmt.Sprintf("%s: %s\n    fix: %s", f.Level, f.Text, f.Remedy)
+	}
+}
+
+// Report is what a check found.
+type Report []Finding
+
+// Of returns the findings of one level.
+func (r Report) Of(level Level) []Finding {
+	return slices.DeleteFunc(slices.Clone(r), func(f Finding) bool { return f.Level != level })
+}
+
+func (r *Report) add(level Level, remedy, format string, args ...any) {
+	*r = append(*r, Finding{level, fmt.Sprintf(format, args...), remedy})
+}
+
+// some lists the first few items, so that ten thousand tables do not make ten thousand lines.
+func some(items []string) string {
+	const shown = 10
+	if len(items) > shown {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:shown], ", "), len(items)-shown)
+	}
+	return strings.Join(items, ", ")
+}
+
+// Check says whether Run will work, and what it would change. It changes nothing.
+func (p *Pair) Check(ctx context.Context) (Report, error) {
+	l, err := p.open(ctx)
+	defer l.close()
+	if pooler, ok := errors.AsType[*pg.ConnectError](err); ok && pooler.Pooler() {
+		return Report{{Obstacle, fmt.Sprintf("the %s at %s is a connection pooler", pooler.DB.Role, pooler.DB.Label), directly}}, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	if l.away.end != nil && l.finished() {
+		return Report{{Level: Change, Text: "nothing: " + errFinished.Error()}}, nil
+	}
+	return l.check(ctx, false)
+}
+
+const directly = "connect to PostgreSQL's own port: replication, snapshots and locks need sessions of their own"
+
+// checker holds what the checks share.
+type checker struct {
+	*link
+	Report
+	adopt   bool
+	fresh   bool // nothing has been set up
+	records bool // DDL will be recorded
+	tables  []*change.Table
+}
+
+func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
+	c := &checker{link: l, adopt: adopt, fresh: l.away.end == nil}
+	for _, check := range []func(context.Context) error{c.versions, c.poolers, c.distinct} {
+		if err := check(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if len(c.Of(Obstacle)) > 0 { // the rest would only mislead
+		return c.Report, nil
+	}
+	checks := []func(context.Context) error{
+		c.readTables, c.walSettings, c.slots, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
+		c.targetPrivileges, c.encodings, c.prerequisites, c.roles, c.targetTables, c.largeObjects,
+	}
+	for _, check := range checks {
+		if err := check(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return c.Report, nil
+}
+
+func (c *checker) versions(context.Context) error {
+	from, to := c.from.conn.Major, c.to.conn.Major
+	for _, s := range []*side{c.from, c.to} {
+		if s.conn.Major < 14 {
+			c.add(Obstacle, "upgrade it to 14 or later", "the %s runs PostgreSQL %d", s.db.Role, s.conn.Major)
+		}
+	}
+	if to < from && c.fresh {
+		c.add(Obstacle, fmt.Sprintf("use a target of version %d or later", from), "the target (PostgreSQL %d) is older than the source (%d)", to, from)
+	}
+	if c.to.Standby {
+		c.add(Obstacle, "give the URL of its primary", "the target is a standby")
+	}
+	if _, err := pgbin.Find("pg_dump", max(from, to)); err != nil {
+		c.add(Obstacle, err.Error(), "the schema cannot be copied without pg_dump")
+	}
+	return nil
+}
+
+// poolers finds one that let Lockstep's settings through or dropped them: it gives out process IDs of its own.
+func (c *checker) poolers(ctx context.Context) error {
+	for _, s := range []*side{c.from, c.to} {
+		pid, err := pg.Value[uint32](ctx, s.conn, "SELECT pg_backend_pid()")
+		if err != nil {
+			return err
+		}
+		if pid != s.conn.PgConn().PID() {
+			c.add(Obstacle, directly, "the %s at %s is a connection pooler", s.db.Role, s.db.Label)
+		}
+	}
+	return nil
+}
+
+// distinct asks whether one end can see the other's session. A clone has the same identifiers as its original.
+func (c *checker) distinct(ctx context.Context) error {
+	if c.from.System != c.to.System || c.from.Database != c.to.Database {
+		return nil
+	}
+	started, err := pg.Value[string](ctx, c.to.conn, "SELECT pg_postmaster_start_time()::text")
+	if err != nil {
+		return err
+	}
+	return c.from.write(ctx, func(conn *pg.Conn) error {
+		same, err := pg.Value[bool](ctx, conn, "SELECT pg_postmaster_start_time()::text = $1", started)
+		if same {
+			c.add(Obstacle, "give another database as the target", "the source and the target are the same database")
+		}
+		return err
+	})
+}
+
+func (c *checker) readTables(ctx context.Context) (err error) {
+	all, err := c.from.conn.Tables(ctx, "")
+	if err != nil {
+		return err
+	}
+	if _, err := matching(c.Tables, all); err != nil {
+		c.add(Obstacle, "correct the pattern", "%v", err)
+	}
+	src := c.sourceOf(c.from, "", 0)
+	c.tables = slices.DeleteFunc(all, func(t *change.Table) bool { return !src.Selects(t) })
+	return nil
+}
+
+func (c *checker) tableIDs() []uint32 {
+	ids := make([]uint32, len(c.tables))
+	for i, table := range c.tables {
+		ids[i] = table.ID
+	}
+	return ids
+}
+
+// schemas checks that each end has the schema lockstep, or can be given it.
+func (c *checker) schemas(ctx context.Context) error {
+	for _, orphan := range c.orphans() {
+		if c.fresh {
+			c.add(Obstacle, "lockstep drop --unfence removes it", "the source still has an earlier pipeline to %s, which the target knows nothing of", orphan.PeerLabel)
+		}
+	}
+	for _, s := range []*side{c.from, c.to} {
+		var database string
+		var allowed bool
+		err := s.conn.QueryRow(ctx, "SELECT quote_ident(current_database()), has_database_privilege(current_database(), 'CREATE') AND "+
+			"has_database_privilege(current_database(), 'TEMP')").Scan(&database, &allowed)
+		if err != nil {
+			return err
+		}
+		if !allowed {
+			c.add(Obstacle, fmt.Sprintf("GRANT CREATE, TEMP ON DATABASE %s TO %s", database, change.Quote(s.User)), "%s may not create objects in the %s database", s.User, s.db.Role)
+		}
+	}
+	if c.fresh {
+		c.add(Change, "", "source: create the schema lockstep, a publication and a replication slot")
+		c.add(Change, "", "target: create the schema lockstep, and whatever it lacks of the source's schema; copy %d tables; guard them against other writers",
+			len(slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary })))
+	}
+	return nil
+}

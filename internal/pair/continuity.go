@@ -1,0 +1,109 @@
+package pair
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	source "lockstep/internal/source/postgres"
+	"lockstep/internal/store"
+)
+
+// The server reports no gap by itself, so before every start two things are proved. First, that the source has the
+// history which the target has followed; if not, the target may be the better copy, and only a person may overwrite it.
+// Second, that the slot still reaches back to the target's position; if not, a new slot and a reconcile mend it.
+
+// divergence says why the source's history is not the one that the target has followed, or returns "".
+func (l *link) divergence(history source.History) string {
+	f := l.follower()
+	if f.System == "" {
+		return ""
+	}
+	if reason := history.Excludes(source.Origin{System: f.System, Timeline: f.Timeline}, f.Position); reason != "" {
+		return reason
+	}
+	switch {
+	case l.from.end == nil:
+		return "it has no record of the pipeline"
+	case history.Timeline == f.Timeline && l.from.end.Witness < f.Witness && !l.from.Standby:
+		// A copy of its files, started again, has the same timeline and soon as much WAL.
+		return "it has gone back in time, as after a restore from a backup"
+	}
+	return ""
+}
+
+func (e *engine) proveContinuity(ctx context.Context) error {
+	history, err := e.source.History(ctx)
+	if err != nil {
+		return err
+	}
+	f := e.follower()
+	if e.from.Standby && history.System == f.System && f.Position > history.End {
+		return fmt.Errorf("the standby has yet to replay as far as the target has come: %w", pg.ErrRetry)
+	}
+	if reason := e.divergence(history); reason != "" {
+		return &change.Stop{Position: f.Position, Cause: "the source is not the history that the target has followed: " + reason,
+			Remedy: "the target may hold changes that the source has lost, so save what you need from it; then lockstep resync makes it equal to this source"}
+	}
+	e.source.Origin = history.Origin
+	if f.System != history.System || f.Timeline != history.Timeline {
+		if err := store.Update(ctx, e.to.conn, e.id(), "system = $2, timeline = $3, witness = '0/0'", history.System, history.Timeline); err != nil {
+			return err
+		}
+	}
+	if f.Position == 0 {
+		return nil
+	}
+	gap, prevention, err := e.gap(ctx)
+	if err != nil || gap == "" {
+		return err
+	}
+	doubt := ""
+	if f.Unguarded {
+		doubt = "a guard on the target has been off, so it may hold writes of its own"
+	} else if e.from.end.Gate != store.Open {
+		doubt = "the source has been fenced by a cutover"
+	}
+	if doubt != "" && !e.consent {
+		return &change.Stop{Position: f.Position, Cause: gap + ", and " + doubt, Remedy: "lockstep resync makes the target equal to the source"}
+	}
+	slog.Warn("the stream has a gap, so it starts again and every table is reconciled", "because", gap, "to_prevent_it", prevention)
+	return e.sink.Abandon(ctx, gap)
+}
+
+// gap says why the stream cannot go on from the target's position and how to prevent that, or returns "".
+func (e *engine) gap(ctx context.Context) (reason, prevention string, err error) {
+	slot, err := e.source.ReadSlot(ctx, e.from.conn)
+	if err != nil {
+		return "", "", err
+	}
+	published, err := e.source.Published(ctx, e.from.conn)
+	if err != nil {
+		return "", "", err
+	}
+	reach, err := e.source.Spool.Reach(e.follower().Position)
+	switch {
+	case err != nil:
+		return "", "", err
+	case slot == nil:
+		return "the slot is gone: it was dropped, or did not survive a failover",
+			"on 17 and later, set sync_replication_slots on standbys and synchronized_standby_slots on the primary", nil
+	case slot.Reason == "idle_timeout":
+		return "the slot was invalidated for being idle", "raise idle_replication_slot_timeout", nil
+	case slot.Reason == "wal_level_insufficient":
+		return "the slot was invalidated because wal_level was lowered", "keep wal_level = logical on the primary", nil
+	case slot.Reason == "rows_removed" || slot.Conflict:
+		return "the slot was invalidated because the primary removed catalog rows that it needed",
+			"set hot_standby_feedback = on and primary_slot_name on the standby", nil
+	case slot.Lost():
+		return "the slot was invalidated because its WAL was removed", "raise max_slot_wal_keep_size, or give --spool", nil
+	case !published:
+		return "the publication was dropped", "leave " + e.source.Publication() + " in place", nil
+	case slot.Confirmed > reach:
+		return fmt.Sprintf("the slot is at %s and the target only at %s: the target was restored or failed over, or a spool is missing", slot.Confirmed, reach),
+			"replicate the target synchronously, and keep --spool the same", nil
+	}
+	return "", "", nil
+}

@@ -1,0 +1,147 @@
+package pair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	source "lockstep/internal/source/postgres"
+	"lockstep/internal/store"
+)
+
+// back returns the follower as the source that it will be after a switch.
+func (l *link) back() *source.Source { return l.sourceOf(l.to, l.id(), l.follower().Turn+1) }
+
+func (l *link) discardReverse(ctx context.Context) error { return l.back().Unpublish(ctx) }
+
+// turn makes the fenced leader ready to follow, from the point at which the two are equal. That counts for nothing
+// until the follower is opened.
+func (c *cutover) turn(ctx context.Context) error {
+	if !c.Reverse {
+		return c.from.write(ctx, func(conn *pg.Conn) error { return c.unturn(ctx, conn) })
+	}
+	back := c.back()
+	members, err := c.members(ctx)
+	if err != nil {
+		return err
+	}
+	tables, err := back.Tables(ctx, c.to.conn)
+	if err != nil {
+		return err
+	}
+	namesakes := pg.ByName(tables)
+	var turned []*store.Member
+	for _, m := range members {
+		if table := namesakes[m.Table.FullName()]; table != nil {
+			turned = append(turned, &store.Member{Table: table, State: store.Ready, Kept: m.Kept, Bytes: m.Bytes})
+		}
+	}
+	seen, err := pg.Values[int64](ctx, c.to.conn, "SELECT id FROM lockstep.log")
+	if err != nil {
+		return err
+	}
+	history, err := back.History(ctx)
+	if err != nil {
+		return err
+	}
+	position, err := back.Mark(ctx, c.to.conn)
+	if err != nil {
+		return err
+	}
+	conn := c.from.conn
+	return conn.Atomically(ctx, func() error {
+		follower := store.Follower{Turn: back.Turn, Copied: true, Position: position, System: history.System, Timeline: history.Timeline}
+		if err := store.Follow(ctx, conn, c.id(), follower); err != nil {
+			return err
+		}
+		if err := store.Update(ctx, conn, c.id(), "verified_at = $2", c.follower().VerifiedAt); err != nil {
+			return err
+		}
+		if err := conn.Run(ctx, "INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), ''", c.id(), seen); err != nil {
+			return err
+		}
+		return store.SaveMembers(ctx, conn, c.id(), turned...)
+	})
+}
+
+// unturn undoes a turn that never came to count. What is left says that this end led in the present turn.
+func (l *link) unturn(ctx context.Context, leader *pg.Conn) error {
+	if l.follower().Turn == 0 {
+		return store.Forget(ctx, leader, l.id())
+	}
+	return store.Update(ctx, leader, l.id(), "turn = $2, finished = true, settled = true", l.follower().Turn-1)
+}
+
+// settle tidies up after a switch: it proves the foreign keys that were held, makes sure that nothing got past the
+// fence, and drops the old slot.
+func (l *link) settle(ctx context.Context, atHome bool) error {
+	l, err := l.existing(ctx) // afresh: the pause's deadline may have ended a connection
+	if err != nil {
+		return err
+	}
+	defer l.close()
+	old, leader := l.home, l.away
+	if atHome {
+		old, leader = leader, old
+	}
+	id, f := leader.end.ID, leader.end.Follower
+	if err := store.Validate(ctx, leader.conn); err != nil {
+		return err
+	}
+	src := l.sourceOf(old, id, f.Turn)
+	var strays []string
+	if !old.end.Following() { // or else Lockstep's own writes would look like strays, and verify finds any
+		members, err := store.Members(ctx, leader.conn, id)
+		if err != nil {
+			return err
+		}
+		if strays, err = written(ctx, src, old, f.Position, store.TablesOf(members)); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(src.Unpublish(ctx), src.Spool.Clear()); err != nil {
+		return err
+	}
+	if err := store.Update(ctx, leader.conn, id, "settled = true"); err != nil || len(strays) == 0 {
+		return err
+	}
+	return &change.Stop{Position: f.Position,
+		Cause:  fmt.Sprintf("%s takes writes now, but something got past the fence on %s and wrote to %s", leader.db.Label, old.db.Label, some(strays)),
+		Remedy: "lockstep verify names the rows; carry them over by hand, and stop whatever wrote them"}
+}
+
+// written returns the tables that have changes after a position.
+func written(ctx context.Context, src *source.Source, s *side, from change.LSN, tables []*change.Table) (names []string, err error) {
+	slot, err := src.ReadSlot(ctx, s.conn)
+	if err != nil || slot == nil || slot.Lost() {
+		return nil, err
+	}
+	var until change.LSN
+	if err := s.write(ctx, func(conn *pg.Conn) (err error) { until, err = src.Mark(ctx, conn); return err }); err != nil {
+		return nil, err
+	}
+	stream, err := src.Stream(ctx, change.Request{From: from, Until: until, Tables: tables, Text: true})
+	if err != nil {
+		return nil, err
+	}
+	defer stream.Close()
+	for {
+		batch, err := stream.Next(ctx)
+		if err != nil {
+			return nil, err
+		}
+		for _, c := range batch.Changes {
+			if name := c.Layout.Table.String(); !slices.Contains(names, name) {
+				slog.Error("a write got past the fence", "table", name)
+				names = append(names, name)
+			}
+		}
+		if batch.End >= until {
+			return names, nil
+		}
+	}
+}

@@ -1,0 +1,222 @@
+package pair
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/store"
+)
+
+// Run sets the pipeline up or resumes it, and keeps it going through whatever will pass. It returns nil when the
+// context ends or the pipeline is over, and with untilCaughtUp as soon as Wait would return.
+func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
+	r := runner{Pair: p, untilCaughtUp: untilCaughtUp}
+	pause := backoff.NewExponentialBackOff()
+	pause.InitialInterval, pause.MaxInterval = 100*time.Millisecond, 2*time.Second
+	defer r.stopSpooling()
+	for {
+		started := time.Now()
+		err := r.once(ctx)
+		switch {
+		case ctx.Err() != nil:
+			slog.Info("stopped; the same command resumes")
+			return nil
+		case errors.Is(err, errCaughtUp):
+			slog.Info("caught up")
+			return nil
+		case errors.Is(err, errFinished):
+			slog.Info("finished: " + err.Error())
+			return nil
+		case errors.Is(err, ErrNoPipeline):
+			slog.Info("finished: the pipeline has been dropped")
+			return nil
+		case errors.Is(err, store.ErrWanted):
+			continue
+		case !r.known && !errors.Is(err, pg.ErrRetry) || !pg.Transient(err):
+			return err
+		}
+		if time.Since(started) > 10*time.Second {
+			pause.Reset()
+		}
+		r.complain(err)
+		if errors.Is(err, errStalled) {
+			_ = pg.Sleep(ctx, stalledAfter)
+		}
+		_ = pg.Sleep(ctx, pause.NextBackOff())
+	}
+}
+
+var errCaughtUp = errors.New("caught up")
+
+type runner struct {
+	*Pair
+	untilCaughtUp bool
+	// known is set once either database has shown a record of the pipeline. Until then, a failure to connect is more
+	// likely a wrong URL than an outage.
+	known      bool
+	started    bool // both have
+	complaint  string
+	complained time.Time
+	spooled    string // the slot that is being watched for the spool
+	spooling   func() // stops that
+}
+
+// complain logs an error when it is new, and then twice a minute.
+func (r *runner) complain(err error) {
+	if text := err.Error(); text != r.complaint || time.Since(r.complained) > 30*time.Second {
+		slog.Warn("trying again", "error", text)
+		r.complaint, r.complained = text, time.Now()
+	}
+}
+
+func (r *runner) stopSpooling() {
+	if r.spooling != nil {
+		r.spooling()
+		r.spooling = nil
+	}
+}
+
+// once runs the pipeline until something ends it.
+func (r *runner) once(ctx context.Context) error {
+	l, err := r.open(ctx)
+	defer l.close()
+	if err != nil {
+		r.known = r.known || l.away.end != nil || len(l.orphans()) > 0
+		r.spoolAlone(ctx, l)
+		return err
+	}
+	if l.away.end == nil {
+		if r.started {
+			return ErrNoPipeline
+		}
+		if err := l.create(ctx, false); err != nil {
+			return err
+		}
+	}
+	r.known, r.started = true, true
+	if err := l.adoptSettings(ctx); err != nil {
+		return err
+	}
+	r.spoolAlone(ctx, l)
+	err = r.serve(ctx, l)
+	if ctx.Err() == nil && !errors.Is(err, errCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
+		l.noteTrouble(err)
+	}
+	return err
+}
+
+func (r *runner) serve(ctx context.Context, l *link) error {
+	if l.finished() {
+		return errFinished
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	if r.untilCaughtUp { // which another process may bring about
+		group.Go(func() error {
+			if err := r.wait(ctx, false); err != nil {
+				return err
+			}
+			return errCaughtUp
+		})
+	}
+	group.Go(func() error {
+		e, ctx, err := l.takeOver(ctx, false)
+		if err != nil {
+			return err
+		}
+		defer e.close()
+		slog.Info("running", "from", l.from.db.Label, "to", l.to.db.Label, "position", l.follower().Position)
+		r.complaint = ""
+		e.Errands = make(chan func(context.Context) error, 1)
+		upkeep := newUpkeep(e)
+		tasks, tasksCtx := errgroup.WithContext(ctx)
+		tasks.Go(func() error { return e.Run(tasksCtx) })
+		tasks.Go(func() error { return upkeep.run(tasksCtx) })
+		if err := tasks.Wait(); ctx.Err() == nil {
+			return err
+		}
+		return context.Cause(ctx)
+	})
+	err := group.Wait()
+	if errors.Is(err, errCaughtUp) {
+		_, syncErr := r.Sequences(context.WithoutCancel(ctx), true)
+		if syncErr != nil && !errors.Is(syncErr, errFinished) {
+			return syncErr
+		}
+	}
+	return err
+}
+
+// create makes the same checks as `check`, and then the target's record, from which everything else follows.
+func (l *link) create(ctx context.Context, adopt bool) error {
+	for _, orphan := range l.orphans() {
+		if orphan.Dropped {
+			return errFinished
+		}
+	}
+	report, err := l.check(ctx, adopt)
+	if err != nil {
+		return err
+	}
+	if err := l.read(ctx); err != nil || l.away.end != nil { // a twin of this process was quicker
+		return err
+	}
+	if obstacles := report.Of(Obstacle); len(obstacles) > 0 {
+		return Obstacles(obstacles)
+	}
+	for _, finding := range report.Of(Warning) {
+		slog.Warn(finding.Text, "advice", finding.Remedy)
+	}
+	slog.Info("creating the schema lockstep on the target")
+	err = store.Create(ctx, l.away.conn, store.End{ID: store.NewID(), Name: l.Name, PeerSystem: l.home.System, PeerDatabase: l.home.Database,
+		PeerLabel: l.home.db.Label, Selection: l.Selection, WALBudget: int64(l.WALBudget), Follower: &store.Follower{Adopt: adopt}})
+	if err != nil {
+		return err
+	}
+	return l.read(ctx)
+}
+
+// adoptSettings holds what the command was given against what the pipeline was set up with.
+func (l *link) adoptSettings(ctx context.Context) error {
+	if !l.Selection.IsZero() && !l.Selection.Equal(l.away.end.Selection) {
+		return fmt.Errorf("the pipeline was set up with other tables, sequences or roles: leave those settings out to go on with " +
+			"the stored ones; or lockstep drop, then lockstep resync with the new ones")
+	}
+	for _, s := range []*side{l.home, l.away} {
+		if s.end != nil && l.WALBudget != 0 && s.end.WALBudget != int64(l.WALBudget) {
+			s.end.WALBudget = int64(l.WALBudget)
+			err := s.write(ctx, func(conn *pg.Conn) error {
+				return conn.Run(ctx, "UPDATE lockstep.pipeline SET wal_budget = $2 WHERE id = $1", s.end.ID, s.end.WALBudget)
+			})
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Obstacles is the error of a command that has changed nothing because of them.
+type Obstacles []Finding
+
+func (o Obstacles) Error() string {
+	text := "nothing has been changed, because:"
+	for _, finding := range o {
+		text += "\n  " + finding.Text + "\n    fix: " + finding.Remedy
+	}
+	return text
+}
+
+// Refusal reports whether an error is an answer, as opposed to a failure to get one.
+func Refusal(err error) bool {
+	_, stopped := errors.AsType[*change.Stop](err)
+	_, obstructed := errors.AsType[Obstacles](err)
+	return stopped || obstructed || errors.Is(err, errFinished)
+}

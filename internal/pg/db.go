@@ -1,0 +1,229 @@
+// Package pg connects to PostgreSQL with pinned settings, reads its catalog and sorts its errors.
+package pg
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"golang.org/x/sync/errgroup"
+)
+
+// Settings are server parameters by name.
+type Settings map[string]string
+
+// pinned overrides what a role or database may have set: every format that would change a value's text, and every
+// timeout that would cut a copy short. They are sent at start-up, so RESET ALL comes back to them.
+var pinned = Settings{
+	"client_encoding":                     "UTF8",
+	"datestyle":                           "ISO, MDY",
+	"intervalstyle":                       "postgres",
+	"timezone":                            "UTC",
+	"extra_float_digits":                  "3",
+	"bytea_output":                        "hex",
+	"lc_monetary":                         "C",
+	"xmloption":                           "content",
+	"array_nulls":                         "on",
+	"standard_conforming_strings":         "on",
+	"quote_all_identifiers":               "off",
+	"search_path":                         "pg_catalog, pg_temp",
+	"row_security":                        "off", // a policy then raises an error where it would have hidden rows
+	"default_transaction_isolation":       "read committed",
+	"default_transaction_read_only":       "off",
+	"statement_timeout":                   "0",
+	"lock_timeout":                        "0",
+	"idle_in_transaction_session_timeout": "0",
+	"idle_session_timeout":                "0",
+	"client_min_messages":                 "error",
+	"jit":                                 "off",
+	"tcp_keepalives_idle":                 "20",
+	"tcp_keepalives_interval":             "5",
+	"tcp_keepalives_count":                "4",
+	"application_name":                    "lockstep",
+	"lockstep.own":                        "on", // this session's DDL is not the user's, so it is not recorded
+}
+
+const connectTimeout = 10 * time.Second
+
+var dialer = net.Dialer{
+	KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 10 * time.Second, Interval: 5 * time.Second, Count: 4},
+}
+
+// DB is a way to reach one database. It holds no connection.
+type DB struct {
+	Role  string // "source" or "target", for messages
+	User  string
+	Label string // host, port and database: safe to show and to store
+
+	url      string
+	settings Settings
+	writable bool
+}
+
+// Parse checks a URL or a libpq key=value string. Its errors never quote the text, which may hold a password.
+func Parse(role, url string) (DB, error) {
+	db := DB{Role: role, url: strings.TrimSpace(url), settings: pinned}
+	if scheme, _, found := strings.Cut(db.url, "://"); found && !strings.ContainsAny(scheme, "= @") &&
+		scheme != "postgres" && scheme != "postgresql" {
+		return DB{}, fmt.Errorf("the %s URL starts with %s://, but it must start with postgres://", role, scheme)
+	}
+	config, err := db.config()
+	if err != nil {
+		return DB{}, err
+	}
+	if strings.Contains(config.Host, "@") || strings.Contains(config.Database, "@") && config.Password == "" {
+		return DB{}, fmt.Errorf("the %s URL is ambiguous: write @ as %%40 and / as %%2F in a password", role)
+	}
+	db.User = config.User
+	db.Label = net.JoinHostPort(config.Host, strconv.Itoa(int(config.Port))) + "/" + databaseOf(config)
+	return db, nil
+}
+
+// config parses the URL afresh, so that a password or certificate that was rotated on disk is picked up.
+func (db DB) config() (*pgx.ConnConfig, error) {
+	config, err := pgx.ParseConfig(db.url)
+	if err != nil {
+		var file *fs.PathError
+		if errors.As(err, &file) {
+			return nil, fmt.Errorf("the %s URL names a file that cannot be read: %w", db.Role, file)
+		}
+		return nil, fmt.Errorf("the %s is neither a valid URL (postgres://user:password@host:5432/database, with "+
+			"characters such as @ / # %% in the password percent-encoded) nor a valid key=value string", db.Role)
+	}
+	if config.ConnectTimeout == 0 {
+		config.ConnectTimeout = connectTimeout
+	}
+	several := false
+	for _, other := range config.Fallbacks {
+		several = several || other.Host != config.Host || other.Port != config.Port
+	}
+	if several && (db.writable || config.ValidateConnect == nil) {
+		config.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsPrimary
+	}
+	maps.Copy(config.RuntimeParams, db.settings)
+	return config, nil
+}
+
+func databaseOf(config *pgx.ConnConfig) string {
+	if config.Database == "" {
+		return config.User
+	}
+	return config.Database
+}
+
+// With returns a DB whose connections have these settings too.
+func (db DB) With(settings Settings) DB {
+	db.settings = maps.Clone(db.settings)
+	maps.Copy(db.settings, settings)
+	return db
+}
+
+// Named returns a DB whose connections show under this application_name.
+func (db DB) Named(name string) DB { return db.With(Settings{"application_name": name}) }
+
+// Replication returns a DB whose connections speak the replication protocol.
+func (db DB) Replication() DB { return db.With(Settings{"replication": "database"}) }
+
+// Primary returns a DB that picks the primary among the URL's hosts, whatever the URL prefers.
+func (db DB) Primary() DB {
+	db.writable = true
+	return db
+}
+
+// Conn is one connection. Like pgx's, it serves one goroutine at a time.
+type Conn struct {
+	*pgx.Conn
+	DB     DB
+	Major  int
+	Socket net.Conn // beneath TLS, for tuning only
+
+	address string // which of the URL's hosts answered
+}
+
+// Connect opens a connection that notices by itself when the server has stopped hearing it.
+func (db DB) Connect(ctx context.Context) (*Conn, error) {
+	config, err := db.config()
+	if err != nil {
+		return nil, err
+	}
+	var socket *socket
+	var address string
+	config.LookupFunc = func(_ context.Context, host string) ([]string, error) { return []string{host}, nil }
+	config.DialFunc = func(ctx context.Context, network, next string) (net.Conn, error) {
+		raw, err := dialer.DialContext(ctx, network, next)
+		if err != nil {
+			return nil, err
+		}
+		if socket == nil || socket.process.Load() == 0 { // later dials only carry cancel requests
+			socket, address = newSocket(raw, db.settings["replication"] != ""), next
+			return socket, nil
+		}
+		return raw, nil
+	}
+	raw, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return nil, &ConnectError{DB: db, Err: err}
+	}
+	socket.process.Store(raw.PgConn().PID())
+	go socket.watch(db)
+	conn := &Conn{Conn: raw, DB: db, Socket: socket.Conn, address: address}
+	_, _ = fmt.Sscanf(raw.PgConn().ParameterStatus("server_version"), "%d", &conn.Major)
+	if conn.Major >= 17 { // older servers would refuse the name at start-up
+		if err := conn.Run(ctx, "SET transaction_timeout = 0"); err != nil {
+			conn.Close()
+			return nil, err
+		}
+	}
+	return conn, nil
+}
+
+// Close ends the connection. It does nothing on nil.
+func (c *Conn) Close() {
+	if c == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_ = c.Conn.Close(ctx)
+}
+
+// Task is work for any one connection.
+type Task func(context.Context, *Conn) error
+
+// Parallel runs tasks over several connections, starting them in order, until all are done or one fails.
+func (db DB) Parallel(ctx context.Context, workers int, tasks []Task) error {
+	group, ctx := errgroup.WithContext(ctx)
+	var taken atomic.Int64
+	for range min(workers, len(tasks)) {
+		group.Go(func() error {
+			return db.Use(ctx, func(conn *Conn) error {
+				for i := taken.Add(1) - 1; i < int64(len(tasks)); i = taken.Add(1) - 1 {
+					if err := tasks[i](ctx, conn); err != nil {
+						return err
+					}
+				}
+				return nil
+			})
+		})
+	}
+	return group.Wait()
+}
+
+// Use runs work on a connection of its own.
+func (db DB) Use(ctx context.Context, work func(*Conn) error) error {
+	conn, err := db.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return work(conn)
+}

@@ -1,0 +1,131 @@
+package pg
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// The SQLSTATEs and classes that Lockstep acts on.
+const (
+	ClassData          = "22"
+	ClassIntegrity     = "23"
+	ClassAuthorization = "28"
+	ClassSyntax        = "42"
+
+	FeatureNotSupported   = "0A000"
+	ProtocolViolation     = "08P01"
+	InvalidParameter      = "22023"
+	ForeignKeyViolation   = "23503"
+	UniqueViolation       = "23505"
+	ExclusionViolation    = "23P01"
+	UnknownDatabase       = "3D000"
+	UnknownSchema         = "3F000"
+	InsufficientPrivilege = "42501"
+	UndefinedColumn       = "42703"
+	UndefinedObject       = "42704"
+	UndefinedFunction     = "42883"
+	UndefinedTable        = "42P01"
+	NotInPrerequisite     = "55000"
+	ObjectInUse           = "55006"
+	LockNotAvailable      = "55P03"
+	QueryCanceled         = "57014"
+	Terminated            = "57P01"
+	InternalError         = "XX000"
+)
+
+// ErrRetry marks an error of Lockstep's own that starting again will clear.
+var ErrRetry = errors.New("starting again")
+
+// ServerError returns what the server said, or nil if the error is not the server's.
+func ServerError(err error) *pgconn.PgError {
+	server, _ := errors.AsType[*pgconn.PgError](err)
+	return server
+}
+
+// Code returns an error's SQLSTATE, or "".
+func Code(err error) string {
+	if server := ServerError(err); server != nil {
+		return server.Code
+	}
+	return ""
+}
+
+// Is reports whether the error has one of these SQLSTATEs or classes.
+func Is(err error, codes ...string) bool {
+	code := Code(err)
+	return code != "" && slices.ContainsFunc(codes, func(c string) bool { return strings.HasPrefix(code, c) })
+}
+
+// Transient reports whether the cause lies in the network or in a server's present state, so that the same work may
+// succeed later with nothing changed in the pipeline.
+func Transient(err error) bool {
+	if _, ok := errors.AsType[*ConnectError](err); ok {
+		return true
+	}
+	if Code(err) != "" {
+		// Connections, rollbacks, resources, operators and I/O; then a server that has become a standby.
+		return Is(err, "08", "40", "53", "57", "58", "25006", "25P03", "25P04", ObjectInUse, LockNotAvailable)
+	}
+	_, network := errors.AsType[net.Error](err)
+	return network || errors.Is(err, ErrRetry) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, context.DeadlineExceeded)
+}
+
+// Explain returns an error's message with the server's detail and hint.
+func Explain(err error) string {
+	server := ServerError(err)
+	if server == nil {
+		return err.Error()
+	}
+	parts := slices.DeleteFunc([]string{server.Message, server.Detail, server.Hint}, func(s string) bool { return s == "" })
+	return strings.Join(parts, "; ")
+}
+
+// ConnectError is a failure to connect.
+type ConnectError struct {
+	DB  DB
+	Err error
+}
+
+func (e *ConnectError) Unwrap() error { return e.Err }
+
+// Gone reports whether the database is not there, as opposed to refusing this user.
+func (e *ConnectError) Gone() bool {
+	_, network := errors.AsType[net.Error](e.Err)
+	return Is(e.Err, UnknownDatabase) || Code(e.Err) == "" && network
+}
+
+// Pooler reports whether a connection pooler answered in the server's place.
+func (e *ConnectError) Pooler() bool {
+	return Is(e.Err, ProtocolViolation) && strings.Contains(e.Err.Error(), "startup parameter")
+}
+
+func (e *ConnectError) Error() string {
+	cause, remedy := e.Err.Error(), "check the host and port, and that the server is up"
+	if server := ServerError(e.Err); server != nil {
+		cause, remedy = server.Message, ""
+	} else if network, ok := errors.AsType[*net.OpError](e.Err); ok {
+		cause = network.Err.Error()
+	} else if inner := errors.Unwrap(e.Err); inner != nil {
+		cause = strings.Join(strings.Fields(inner.Error()), " ")
+	}
+	switch {
+	case e.Pooler():
+		remedy = "a connection pooler is in the way: connect to PostgreSQL's own port"
+	case Is(e.Err, ClassAuthorization):
+		remedy = "check the user, the password (in the URL, PGPASSWORD or ~/.pgpass) and pg_hba.conf"
+	case Is(e.Err, UnknownDatabase):
+		remedy = "correct the name, or create it with CREATE DATABASE"
+	}
+	if remedy != "" {
+		cause += "; " + remedy
+	}
+	return fmt.Sprintf("cannot connect to the %s at %s: %s", e.DB.Role, e.DB.Label, cause)
+}

@@ -1,0 +1,38 @@
+-- The shape of the relation c, as the JSON of a Shape.
+jsonb_strip_nulls(jsonb_build_object(
+  'id', c.oid::bigint,
+  'schema', (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
+  'name', c.relname,
+  'kind', c.relkind,
+  'file', c.relfilenode::bigint,
+  'unlogged', c.relpersistence = 'u',
+  'populated', c.relispopulated,
+  'bound', pg_get_expr(c.relpartbound, 0),
+  'columns', (
+    SELECT coalesce(jsonb_agg(jsonb_build_object(
+      'number', attnum, 'name', attname, 'not_null', attnotnull, 'version', a.xmin::text,
+      'type', format_type(atttypid, atttypmod), 'type_id', atttypid::bigint, 'modifier', atttypmod,
+      'collation', CASE WHEN attcollation <> 0 THEN
+        (SELECT attcollation::regcollation::text FROM pg_type WHERE oid = atttypid AND typcollation <> attcollation) END,
+      'default', CASE WHEN atthasdef THEN
+        (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum) END,
+      'generated', nullif(attgenerated, '')::text, 'identity', nullif(attidentity, '')::text,
+      'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END
+    ) ORDER BY attnum), '[]')
+    FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+  'key', (
+    SELECT (SELECT jsonb_agg((SELECT attname FROM pg_attribute WHERE attrelid = c.oid AND attnum = indkey[n]) ORDER BY n)
+            FROM generate_series(0, indnkeyatts - 1) n)
+    FROM pg_index WHERE indrelid = c.oid AND (indisprimary OR indisreplident) ORDER BY indisprimary DESC LIMIT 1),
+  'ancestors', CASE WHEN c.relispartition THEN (
+    SELECT jsonb_agg(jsonb_build_object('schema', nspname, 'name', p.relname))
+    FROM pg_partition_ancestors(c.oid) JOIN pg_class p ON p.oid = relid JOIN pg_namespace n ON n.oid = p.relnamespace
+    WHERE relid <> c.oid) END,
+  'publications', CASE WHEN c.relkind = 'r' AND c.relpersistence = 'p' THEN (
+    SELECT jsonb_object_agg(pubname, CASE WHEN puballtables THEN p.oid
+      ELSE (SELECT oid FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = p.oid) END::bigint)
+    FROM pg_publication p WHERE pubname ^@ 'lockstep') END,
+  'extension', (SELECT true FROM pg_extension WHERE c.oid = ANY (extconfig) LIMIT 1),
+  'filter', (SELECT regexp_replace(extcondition[array_position(extconfig, c.oid)], '^\s*where', '', 'i')
+             FROM pg_extension WHERE c.oid = ANY (extconfig) LIMIT 1)
+))

@@ -1,0 +1,117 @@
+package pg
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A statement may rightly take hours, so silence alone proves nothing. After quietLimit the server is asked, over
+// another connection, whether it is working for this one. If it is waiting for us while we wait for it, something in
+// between has swallowed the traffic.
+const (
+	watchEvery = 2 * time.Second
+	quietLimit = 10 * time.Second
+	// copyLimit is for a COPY that waits for rows, which a slow source may rightly be slow to send.
+	copyLimit = 2 * time.Minute
+)
+
+var errHalfOpen = errors.New("the connection has gone silent, and the server is not working for it")
+
+// socket is a net.Conn that can tell how long it has been stuck.
+type socket struct {
+	net.Conn
+	// A replication stream sends status updates all the time, and those succeed whether or not anyone hears them.
+	ignoreWrites bool
+	process      atomic.Uint32
+	reading      atomic.Int32
+	writing      atomic.Int32
+	progress     atomic.Uint64
+	halfOpen     atomic.Bool
+	closed       chan struct{}
+	closing      sync.Once
+}
+
+func newSocket(raw net.Conn, replication bool) *socket {
+	return &socket{Conn: raw, ignoreWrites: replication, closed: make(chan struct{})}
+}
+
+func (s *socket) Read(p []byte) (int, error) {
+	s.reading.Add(1)
+	n, err := s.Conn.Read(p)
+	s.reading.Add(-1)
+	s.progress.Add(1)
+	return n, s.explain(err)
+}
+
+// Write goes in slices, so that a large one over a slow link shows progress.
+func (s *socket) Write(p []byte) (written int, err error) {
+	const slice = 256 << 10
+	s.writing.Add(1)
+	defer s.writing.Add(-1)
+	for written < len(p) && err == nil {
+		var n int
+		n, err = s.Conn.Write(p[written:min(len(p), written+slice)])
+		written += n
+		if !s.ignoreWrites {
+			s.progress.Add(1)
+		}
+	}
+	return written, s.explain(err)
+}
+
+func (s *socket) explain(err error) error {
+	if err != nil && s.halfOpen.Load() {
+		return &net.OpError{Op: "wait", Net: "tcp", Addr: s.RemoteAddr(), Err: errHalfOpen}
+	}
+	return err
+}
+
+func (s *socket) Close() error {
+	s.closing.Do(func() { close(s.closed) })
+	return s.Conn.Close()
+}
+
+func (s *socket) watch(db DB) {
+	ticker := time.NewTicker(watchEvery)
+	defer ticker.Stop()
+	var seen uint64
+	var quiet time.Duration
+	for {
+		select {
+		case <-s.closed:
+			return
+		case <-ticker.C:
+		}
+		quiet += watchEvery
+		if now := s.progress.Load(); now != seen || s.reading.Load()+s.writing.Load() == 0 {
+			seen, quiet = now, 0
+		}
+		if quiet > 0 && quiet%quietLimit == 0 && s.abandoned(db, quiet) && s.progress.Load() == seen {
+			s.halfOpen.Store(true)
+			_ = s.Close()
+		}
+	}
+}
+
+func (s *socket) abandoned(db DB, quiet time.Duration) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), quietLimit-watchEvery)
+	defer cancel()
+	db = db.Named("lockstep probe")
+	delete(db.settings, "replication")
+	var working, copying bool
+	err := db.Use(ctx, func(conn *Conn) error {
+		return conn.QueryRow(ctx, `
+			SELECT coalesce(bool_or(state = 'disabled' OR wait_event_type IS DISTINCT FROM 'Client'
+			                        OR wait_event ILIKE '%standby%'), false),
+			       coalesce(bool_or(state = 'active' AND query ^@ 'COPY' AND wait_event = 'ClientRead'), false)
+			FROM pg_stat_activity WHERE pid = $1`, s.process.Load()).Scan(&working, &copying)
+	})
+	if Code(err) != "" { // the server is there, but would not say
+		return false
+	}
+	return !working && (!copying || s.writing.Load() > 0 || quiet >= copyLimit)
+}

@@ -1,0 +1,120 @@
+package reconcile
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+)
+
+// explained is how many rows of each end are paired up by key.
+const explained = 50_000
+
+// Row is one row that differs, for people.
+type Row struct {
+	Key     string   `json:"key"` // the start of the whole row, in a table with no key
+	Problem string   `json:"problem"`
+	Columns []string `json:"columns,omitempty"`
+}
+
+// The problems that a Row may have.
+const (
+	OnlyOnSource = "missing on the target"
+	OnlyOnTarget = "only on the target"
+	Differs      = "differs"
+)
+
+// Explain names up to limit of the rows that differ, and says how many there are. Past 50,000 the count is a lower bound.
+func (c Comparison) Explain(ctx context.Context, d Difference, limit int) (rows []Row, count int, err error) {
+	ours, err := c.keys(ctx, d.Pair, source, d.Missing)
+	if err != nil {
+		return nil, 0, err
+	}
+	theirs, err := c.keys(ctx, d.Pair, target, d.Extra)
+	if err != nil {
+		return nil, 0, err
+	}
+	unpaired := [2]string{OnlyOnSource, OnlyOnTarget}
+	if d.Incomplete || max(len(d.Missing), len(d.Extra)) > explained { // its partner may be among the rest
+		unpaired = [2]string{Differs, Differs}
+	}
+	partners := map[string]keyed{}
+	for _, row := range theirs {
+		partners[row.Key] = row
+	}
+	var pairs [][2]pgtype.TID
+	var paired []int
+	taken := map[pgtype.TID]bool{}
+	for _, row := range ours {
+		problem := unpaired[source]
+		if partner, ok := partners[row.Key]; ok && len(d.Source.Key) > 0 && !taken[partner.TID] {
+			problem, taken[partner.TID] = Differs, true
+			if len(rows) < limit {
+				pairs, paired = append(pairs, [2]pgtype.TID{row.TID, partner.TID}), append(paired, len(rows))
+			}
+		}
+		rows = append(rows, Row{Key: row.Key, Problem: problem})
+	}
+	for _, row := range theirs {
+		if !taken[row.TID] {
+			rows = append(rows, Row{Key: row.Key, Problem: unpaired[target]})
+		}
+	}
+	for i, pair := range pairs {
+		if rows[paired[i]].Columns, err = c.columns(ctx, d.Pair, pair); err != nil {
+			return nil, 0, err
+		}
+	}
+	return slices.Clone(rows[:min(len(rows), limit)]), max(len(rows), len(d.Missing), len(d.Extra)), nil
+}
+
+type keyed struct {
+	TID pgtype.TID
+	Key string
+}
+
+func (c Comparison) keys(ctx context.Context, p Pair, end int, tids []pgtype.TID) (rows []keyed, err error) {
+	key, label := pg.ColumnList(p.Source.Stored()), ""
+	if len(p.Source.Key) > 0 {
+		columns := make([]change.Column, len(p.Source.Key))
+		for i, name := range p.Source.Key {
+			columns[i].Name = name
+		}
+		key, label = pg.ColumnList(columns), "("+strings.Join(p.Source.Key, ", ")+")="
+	}
+	err = c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
+		rows, err = pg.Rows[keyed](ctx, conn, fmt.Sprintf("SELECT ctid, $2 || left(ROW(%s)::text, 200)%s ORDER BY ctid",
+			key, rowsOf(p.table(end), "ctid = ANY ($1)")), tids[:min(len(tids), explained)], label)
+		return err
+	})
+	return rows, err
+}
+
+// columns returns the names of the columns in which two rows differ. Only hashes leave the servers.
+func (c Comparison) columns(ctx context.Context, p Pair, tids [2]pgtype.TID) (names []string, err error) {
+	var hashes [2][]int64
+	for end := range 2 {
+		values, _ := p.values(end == source)
+		for i, value := range values {
+			values[i] = "hash_array_extended(ARRAY[textsend(ROW(" + value + ")::text)], 0)"
+		}
+		err := c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
+			hashes[end], err = pg.Value[[]int64](ctx, conn, "SELECT ARRAY["+strings.Join(values, ", ")+"]::bigint[]"+rowsOf(p.table(end), "ctid = $1"), tids[end])
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	for i, column := range p.Source.Stored() {
+		if hashes[source][i] != hashes[target][i] {
+			names = append(names, column.Name)
+		}
+	}
+	return names, nil
+}

@@ -1,0 +1,237 @@
+// Package schema copies and compares schemas. pg_dump says what each object is; Lockstep decides which to create,
+// when, and over how many connections.
+package schema
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/pgbin"
+	"lockstep/internal/sqltext"
+)
+
+// Key names an object in a dump, the same way on both ends.
+type Key struct {
+	Kind   string // such as TABLE or FK CONSTRAINT
+	Schema string
+	Name   string // for what belongs to a table, the table's name, a space and its own
+}
+
+func (k Key) String() string {
+	return strings.ToLower(k.Kind) + " " + strings.TrimPrefix(k.Schema+"."+k.Name, ".")
+}
+
+// TableKey returns the key of a table or materialized view.
+func TableKey(t *change.Table) Key {
+	if t.Kind == change.Materialized {
+		return Key{"MATERIALIZED VIEW", t.Schema, t.Name}
+	}
+	return Key{"TABLE", t.Schema, t.Name}
+}
+
+// Entry is one object.
+type Entry struct {
+	Key
+	OID        uint32 `json:"-"`
+	SQL        string
+	Drop       string
+	Owner      string
+	Tablespace string
+	Method     string
+	Late       bool // made after the rows are in
+	Needs      []Key
+}
+
+// Plan is a list of entries in an order in which they can be created.
+type Plan []*Entry
+
+// Dump reads a database's schema, as a snapshot sees it if one is named. Lockstep's own objects are left out, and so
+// are subscriptions, which must not run twice. major is the newest server that the pipeline has.
+func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan, error) {
+	dir, err := pgbin.Find("pg_dump", major)
+	if err != nil {
+		return nil, &change.Stop{Cause: "the schema cannot be read without pg_dump", Remedy: err.Error()}
+	}
+	args := []string{"--format=custom", "--compress=0", "--schema-only", "--no-password", "--no-subscriptions",
+		"--encoding=" + conn.PgConn().ParameterStatus("client_encoding")}
+	if snapshot != "" {
+		args = append(args, "--snapshot="+snapshot)
+	}
+	// pg_dump locks every table. Those that this user cannot read are no part of the pipeline, or check would have said.
+	unreadable, err := pg.Rows[change.Name](ctx, conn, `SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+		WHERE relkind IN ('r', 'p') AND `+pg.UsersSQL+` AND NOT (has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'))`)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range unreadable {
+		args = append(args, "--exclude-table="+name.Quoted())
+	}
+	var complaint bytes.Buffer
+	command := exec.CommandContext(ctx, filepath.Join(dir, "pg_dump"), args...)
+	command.Env, command.Stderr = append(conn.Environment(), "LC_ALL=C"), &complaint
+	output, err := command.Output()
+	if err != nil {
+		return nil, dumpError(conn.DB.Role, strings.TrimSpace(complaint.String()), err)
+	}
+	entries, err := parseArchive(output)
+	plan := Plan(entries)
+	return plan.Without(plan.Dependents(isLocksteps)), err
+}
+
+// dumpError sorts pg_dump's failures. Most come of a connection that ended or of DDL that ran meanwhile.
+func dumpError(role, complaint string, err error) error {
+	if complaint == "" || strings.Contains(complaint, "permission denied") {
+		return fmt.Errorf("pg_dump of the %s: %s (%w)", role, complaint, err)
+	}
+	return fmt.Errorf("pg_dump of the %s: %s: %w", role, complaint, pg.ErrRetry)
+}
+
+func isLocksteps(e *Entry) bool {
+	switch e.Kind {
+	case "ENCODING", "STDSTRINGS", "SEARCHPATH", "DATABASE", "DATABASE PROPERTIES":
+		return true
+	case "SCHEMA":
+		return e.Name == "lockstep"
+	case "PUBLICATION":
+		return strings.HasPrefix(e.Name, "lockstep")
+	}
+	return e.Schema == "lockstep" || e.Schema == "" && strings.HasPrefix(e.Name, "DATABASE ")
+}
+
+// Set is a set of keys.
+type Set map[Key]bool
+
+// Keys returns the keys of the plan's entries.
+func (p Plan) Keys() Set {
+	keys := make(Set, len(p))
+	for _, e := range p {
+		keys[e.Key] = true
+	}
+	return keys
+}
+
+// Where returns the entries that pass a test.
+func (p Plan) Where(test func(*Entry) bool) Plan {
+	return slices.DeleteFunc(slices.Clone(p), func(e *Entry) bool { return !test(e) })
+}
+
+// Without returns the entries that are not in a set.
+func (p Plan) Without(keys Set) Plan { return p.Where(func(e *Entry) bool { return !keys[e.Key] }) }
+
+// Dependents returns the entries that pass a test, and all that depend on them.
+func (p Plan) Dependents(test func(*Entry) bool) Set {
+	return p.spread(test, func(*Entry, Key) bool { return true })
+}
+
+// Belongings returns the entries that pass a test, and what is part of them: indexes, constraints, triggers, owned
+// sequences, grants and the like.
+func (p Plan) Belongings(test func(*Entry) bool) Set {
+	return p.spread(test, func(e *Entry, needed Key) bool {
+		switch e.Kind {
+		case "CONSTRAINT", "CHECK CONSTRAINT", "FK CONSTRAINT", "TRIGGER", "RULE", "POLICY", "DEFAULT":
+			return e.Schema == needed.Schema && strings.HasPrefix(e.Name, needed.Name+" ") && needed.Kind == "TABLE"
+		case "INDEX", "INDEX ATTACH", "TABLE ATTACH", "ROW SECURITY", "STATISTICS", "SEQUENCE", "SEQUENCE OWNED BY",
+			"PUBLICATION TABLE", "ACL", "COMMENT", "SECURITY LABEL":
+			return true
+		}
+		return false
+	})
+}
+
+// spread relies on the plan's order, in which an entry comes after what it needs.
+func (p Plan) spread(test func(*Entry) bool, follows func(e *Entry, needed Key) bool) Set {
+	found := Set{}
+	for _, e := range p {
+		if test(e) || slices.ContainsFunc(e.Needs, func(needed Key) bool { return found[needed] && follows(e, needed) }) {
+			found[e.Key] = true
+		}
+	}
+	return found
+}
+
+// Needed returns these keys and all that they depend on.
+func (p Plan) Needed(keys Set) Set {
+	found := Set{}
+	for _, e := range slices.Backward(p) {
+		if keys[e.Key] || found[e.Key] {
+			found[e.Key] = true
+			for _, needed := range e.Needs {
+				found[needed] = true
+			}
+		}
+	}
+	return found
+}
+
+// For returns the part of a source's plan that a pipeline's target should have: no table that is left out, nor anything
+// that needs one, and with its roles mapped. The parents of a chosen table come along, empty.
+func (p Plan) For(tables []*change.Table, selection config.Selection) Plan {
+	chosen := Set{}
+	for _, table := range tables {
+		chosen[TableKey(table)] = true
+	}
+	needed := p.Needed(chosen)
+	plan := p.Without(p.Dependents(func(e *Entry) bool {
+		switch e.Kind {
+		case "TABLE", "MATERIALIZED VIEW":
+			return !needed[e.Key]
+		case "VIEW", "FOREIGN TABLE":
+			return !needed[e.Key] && selection.ExcludesTable(e.Schema, e.Name)
+		}
+		return false
+	}))
+	for _, e := range plan {
+		e.Owner, e.SQL = selection.Role(e.Owner), sqltext.MapRoles(e.SQL, selection.Roles)
+	}
+	return plan
+}
+
+// RestoreIdentities undoes, in the plan, the replica identities that Lockstep gave to the database's tables.
+func (p Plan) RestoreIdentities(ctx context.Context, conn *pg.Conn) error {
+	type original struct {
+		Table, Index uint32
+		Was, Name    string
+	}
+	originals, err := pg.Rows[original](ctx, conn, `SELECT relation, coalesce(c.oid, 0), was::text, coalesce(quote_ident(relname), '')
+		FROM lockstep.identity LEFT JOIN pg_class c ON c.oid = index`)
+	if len(originals) == 0 {
+		return err
+	}
+	indexes, err := pg.Rows[struct{ Constraint, Index uint32 }](ctx, conn, `SELECT k.oid, conindid FROM pg_constraint k
+		JOIN lockstep.identity ON index = conindid AND relation = conrelid`)
+	byOID := map[uint32]*Entry{}
+	for _, e := range p.Where(func(e *Entry) bool { return e.Kind == "TABLE" || e.Kind == "INDEX" || e.Kind == "CONSTRAINT" }) {
+		byOID[e.OID] = e
+	}
+	for _, pair := range indexes {
+		byOID[pair.Index] = byOID[pair.Constraint]
+	}
+	for _, o := range originals {
+		table := byOID[o.Table]
+		if table == nil {
+			continue
+		}
+		statements, _ := sqltext.Split(table.SQL, false)
+		table.SQL = ""
+		for _, s := range statements {
+			at := s.Find("replica", "identity", "full")
+			switch {
+			case at < 0:
+				table.SQL += s.String() + ";\n"
+			case o.Was == "n":
+				table.SQL += s.Until(at+2).String() + " NOTHING;\n"
+			case byOID[o.Index] != nil:
+				byOID[o.Index].SQL += s.Until(at+2).String() + " USING INDEX " + o.Name + ";\n"
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,215 @@
+package sequence
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+)
+
+// Pair is one sequence on both ends.
+type Pair struct {
+	Source Sequence
+	Target *Sequence // nil if the target lacks it
+}
+
+// Syncer remembers how fast each sequence moves. The target's value is only ever worked out from the source's, so
+// syncing again, or back and forth, does not drive it up.
+type Syncer struct {
+	Selection config.Selection
+	seen      map[uint32]sample
+}
+
+type sample struct {
+	Sequence
+	at   time.Time
+	rate float64 // values a second
+}
+
+// perQuery bounds the locks that one statement holds.
+const perQuery = 200
+
+// Read returns the chosen sequences. One that is owned by a table outside the pipeline is not chosen.
+func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, error) {
+	theirs, err := list(ctx, target, func(listed) bool { return true })
+	if err != nil {
+		return nil, err
+	}
+	byName := make(map[change.Name]bool, len(theirs))
+	for _, sequence := range theirs {
+		byName[sequence.Name] = true
+	}
+	ours, err := list(ctx, source, func(l listed) bool {
+		return s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() || byName[l.Name])
+	})
+	if err != nil {
+		return nil, err
+	}
+	clear(byName)
+	for _, sequence := range ours {
+		byName[sequence.Name] = true
+	}
+	theirs = slices.DeleteFunc(theirs, func(l listed) bool { return !byName[l.Name] })
+	sources, err := read(ctx, source, ours)
+	if err != nil {
+		return nil, err
+	}
+	targets, err := read(ctx, target, theirs)
+	namesakes := make(map[change.Name]*Sequence, len(targets))
+	for i := range targets {
+		namesakes[targets[i].Name] = &targets[i]
+	}
+	pairs := make([]Pair, len(sources))
+	for i, sequence := range sources {
+		pairs[i] = Pair{sequence, namesakes[sequence.Name]}
+	}
+	s.measure(sources)
+	return pairs, err
+}
+
+type listed struct {
+	Sequence
+	Readable bool
+}
+
+func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]listed, error) {
+	all, err := pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
+			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE
+		FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
+		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`)
+	return slices.DeleteFunc(all, func(l listed) bool { return !chosen(l) }), err
+}
+
+// impatient keeps a statement that locks many sequences from deadlocking with a migration.
+const impatient = "SET LOCAL lock_timeout = '100ms';"
+
+// read selects from each sequence, because pg_sequences shows NULL both for one that is unused and one that is hidden.
+func read(ctx context.Context, conn *pg.Conn, all []listed) ([]Sequence, error) {
+	var sequences []Sequence
+	for some := range slices.Chunk(all, perQuery) {
+		var script strings.Builder
+		for _, l := range some {
+			if !l.Readable {
+				return nil, &change.Stop{Cause: fmt.Sprintf("cannot read the sequence %s on the %s", l.Name, conn.DB.Role),
+					Remedy: fmt.Sprintf("GRANT SELECT ON %s TO %s, or leave it out with --exclude-sequence", l.Name, change.Quote(conn.DB.User))}
+			}
+			script.WriteString("SELECT last_value, is_called FROM " + l.Quoted() + ";")
+		}
+		results, err := conn.PgConn().Exec(ctx, impatient+script.String()).ReadAll()
+		if err != nil {
+			return nil, busy(err)
+		}
+		for i, l := range some {
+			row := results[1+i].Rows[0]
+			if _, err := fmt.Sscan(string(row[0]), &l.Last); err != nil {
+				return nil, err
+			}
+			l.Called = row[1][0] == 't'
+			sequences = append(sequences, l.Sequence)
+		}
+	}
+	return sequences, nil
+}
+
+// busy marks the errors that DDL on a sequence causes for a moment.
+func busy(err error) error {
+	if pg.Is(err, pg.LockNotAvailable, pg.UndefinedTable, pg.UndefinedColumn, pg.UnknownSchema, pg.ClassData) {
+		return fmt.Errorf("%w: %w", err, change.ErrMoved)
+	}
+	return err
+}
+
+// measure follows a rise in the rate at once, and a fall over about the horizon.
+func (s *Syncer) measure(sequences []Sequence) {
+	now, seen := time.Now(), make(map[uint32]sample, len(sequences))
+	for _, sequence := range sequences {
+		last, known := s.seen[sequence.ID]
+		elapsed := now.Sub(last.at)
+		switch {
+		case !known:
+			last = sample{sequence, now, 0}
+		case elapsed >= 100*time.Millisecond:
+			faded := last.rate * max(1-elapsed.Seconds()/horizon.Seconds(), 0)
+			last = sample{sequence, now, max(last.Lead(sequence)/elapsed.Seconds(), faded)}
+		}
+		seen[sequence.ID] = last
+	}
+	s.seen = seen
+}
+
+// Sync moves on the target's sequences that have less than half their margin left. It returns change.ErrMoved if DDL
+// got in the way.
+func (s *Syncer) Sync(ctx context.Context, source, target *pg.Conn) error {
+	pairs, err := s.Read(ctx, source, target)
+	if err != nil {
+		return err
+	}
+	var moves []Sequence
+	for _, pair := range pairs {
+		margin := pair.Source.margin(s.seen[pair.Source.ID].rate)
+		// A target whose definition differs has yet to get the DDL, or is the user's own: its limits hold.
+		if pair.Target != nil && pair.Source.Lead(*pair.Target) < float64(margin)/2 {
+			if next := pair.within(margin); next.Last != pair.Target.Last || next.Called != pair.Target.Called {
+				moves = append(moves, next)
+			}
+		}
+	}
+	return set(ctx, target, moves)
+}
+
+// Finish sets every sequence from a source that has been fenced, backward too if the source's was restarted. nextval
+// gets past a fence, so one that is in use keeps its margin.
+func (s *Syncer) Finish(ctx context.Context, source, target *pg.Conn) error {
+	pairs, err := s.Read(ctx, source, target)
+	if err != nil {
+		return err
+	}
+	moves := make([]Sequence, len(pairs))
+	for i, pair := range pairs {
+		if err := pair.Obstacle(); err != nil {
+			return err
+		}
+		if moves[i] = pair.Source; pair.Source.Called {
+			moves[i] = pair.within(pair.Source.margin(s.seen[pair.Source.ID].rate))
+		}
+	}
+	return set(ctx, target, moves)
+}
+
+// Obstacle returns why the target cannot go on from where the source is, or nil.
+func (p Pair) Obstacle() error {
+	switch {
+	case p.Target == nil:
+		return &change.Stop{Cause: "the target has no sequence " + p.Source.Name.String(), Remedy: "create it there"}
+	case p.Source.Last < p.Target.Min || p.Source.Last > p.Target.Max:
+		return &change.Stop{Cause: fmt.Sprintf("the sequence %s is at %d, outside its range on the target", p.Source.Name, p.Source.Last),
+			Remedy: "widen it there with ALTER SEQUENCE"}
+	}
+	return nil
+}
+
+func (p Pair) within(margin uint64) Sequence {
+	next := p.Source.ahead(margin)
+	next.Last = min(max(next.Last, p.Target.Min), p.Target.Max)
+	return next
+}
+
+func set(ctx context.Context, target *pg.Conn, sequences []Sequence) error {
+	for some := range slices.Chunk(sequences, perQuery) {
+		var script strings.Builder
+		for _, s := range some {
+			fmt.Fprintf(&script, "SELECT setval(%s, '%d', %t);", pg.Literal(s.Quoted()), s.Last, s.Called)
+		}
+		if err := target.Run(ctx, impatient+script.String()); pg.Is(err, pg.InsufficientPrivilege) {
+			return &change.Stop{Cause: "cannot set a sequence on the target: " + pg.Explain(err), Remedy: "GRANT UPDATE on it to " + change.Quote(target.DB.User)}
+		} else if err != nil {
+			return busy(err)
+		}
+	}
+	return nil
+}

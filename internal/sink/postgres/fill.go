@@ -1,0 +1,248 @@
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/reconcile"
+	"lockstep/internal/store"
+)
+
+// filling is one table on its way to the snapshot.
+type filling struct {
+	*store.Member
+	*description
+	pipe   reconcile.Pipe
+	size   reconcile.Size
+	chunks []reconcile.Chunk // to copy
+	// compare is set if the target has rows from before this snapshot.
+	compare bool
+
+	mu  sync.Mutex
+	err error
+}
+
+// fill copies the tables that are empty and reconciles the rest. A copy that was interrupted gets the page ranges that
+// it lacks, and is then reconciled too, since its earlier ranges are from another snapshot.
+func (l *load) fill(ctx context.Context) error {
+	tables, err := l.survey(ctx)
+	if err != nil || len(tables) == 0 {
+		return err
+	}
+	if err := l.copy(ctx, tables); err != nil {
+		return err
+	}
+	again, err := l.reconcile(ctx, slices.DeleteFunc(slices.Clone(tables), func(f *filling) bool { return !f.compare || f.err != nil }))
+	if err == nil {
+		err = l.copy(ctx, again)
+	}
+	if err != nil {
+		return err
+	}
+	typesMoved, err := l.source.TypesMoved(ctx)
+	if err != nil {
+		return err
+	}
+	for _, f := range tables {
+		ownTypes := slices.ContainsFunc(f.Table.Columns, func(c change.Column) bool { return !c.BuiltIn() })
+		if errors.Is(f.err, change.ErrMoved) || typesMoved && ownTypes {
+			err = l.postpone(ctx, f.Member, "its schema changed while it was being read")
+		} else if f.err != nil {
+			err = &change.Stop{Table: f.Table.String(), Position: l.snapshot.Position, Cause: "cannot copy a table: " + explainCopy(f.err),
+				Remedy: "remove the cause and run again"}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func explainCopy(err error) string {
+	if server := pg.ServerError(err); server != nil && server.ColumnName == "" && strings.HasPrefix(server.Where, "COPY") {
+		where, _, _ := strings.Cut(server.Where, ":")
+		return pg.Explain(err) + " (" + where + ")"
+	}
+	return pg.Explain(err)
+}
+
+// survey finds out what each table needs.
+func (l *load) survey(ctx context.Context) ([]*filling, error) {
+	members := slices.DeleteFunc(slices.Clone(l.loading), func(m *store.Member) bool { return m.Table.Kind != change.Ordinary })
+	shapes := shapesOf(members)
+	descriptions, err := describe(ctx, l.conn, shapes)
+	if err != nil {
+		return nil, err
+	}
+	occupied, err := l.conn.Occupied(ctx, shapes)
+	if err != nil {
+		return nil, err
+	}
+	var sizes []reconcile.Size
+	err = l.source.Read(ctx, func(conn *pg.Conn) (err error) {
+		sizes, err = reconcile.Sizes(ctx, conn, shapes)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	var tables []*filling
+	var fresh []*store.Member
+	for i, member := range members {
+		f := &filling{Member: member, description: descriptions[i], size: sizes[i], compare: occupied[member.Table.ID]}
+		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Text: !f.takesBinary(f.Table), Write: f.write, Limit: l.Limit}
+		if f.State, f.Bytes = store.Copying, f.size.Bytes; !f.compare {
+			f.chunks, fresh = f.size.Chunks(nil), append(fresh, member)
+		} else if !slices.ContainsFunc(f.Indexes, func(i index) bool { return i.Unique }) && !f.Kept && !l.copied {
+			// Until it is reconciled, a row that moved may be there twice.
+			done, err := pg.Rows[reconcile.Chunk](ctx, l.conn, `SELECT first_page, end_page, bytes FROM lockstep.chunk
+				WHERE pipeline = $1 AND member = $2 AND file = $3 ORDER BY 1`, l.ID, f.Table.ID, f.Table.File)
+			if err != nil {
+				return nil, err
+			}
+			if len(done) > 0 {
+				f.chunks = f.size.Chunks(done)
+			}
+		}
+		tables = append(tables, f)
+	}
+	if err := l.forgetChunks(ctx, fresh); err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(tables, func(a, b *filling) int { return cmp.Compare(b.Bytes, a.Bytes) }) // the largest must not start last
+	return tables, store.SaveMembers(ctx, l.conn, l.ID, members...)
+}
+
+func (l *load) forgetChunks(ctx context.Context, members []*store.Member) error {
+	return l.conn.Run(ctx, "DELETE FROM lockstep.chunk WHERE pipeline = $1 AND member = ANY ($2)", l.ID, idsOf(members))
+}
+
+// copy moves the tables' chunks. Tables whose checks run code come last, because that code may read the others.
+func (l *load) copy(ctx context.Context, tables []*filling) error {
+	var rounds [2][]pg.Task
+	var count int
+	var bytes int64
+	for _, f := range tables {
+		round := 0
+		if f.RunsCode {
+			round = 1
+		}
+		for _, chunk := range f.chunks {
+			bytes += chunk.Bytes
+			rounds[round] = append(rounds[round], func(ctx context.Context, conn *pg.Conn) error {
+				if f.failed() {
+					return nil
+				}
+				return f.note(f.pipe.Copy(ctx, conn, chunk.Where(), l.assertEpoch()+fmt.Sprintf(
+					"INSERT INTO lockstep.chunk VALUES (%s, %d, %d, %d, %d, %d)", pg.Literal(l.ID), f.Table.ID, chunk.First, chunk.End, f.Table.File, chunk.Bytes)))
+			})
+		}
+		count += min(len(f.chunks), 1)
+	}
+	if count > 0 {
+		slog.Info("copying rows", "tables", count, "size", config.Bytes(bytes))
+	}
+	if err := l.db.Parallel(ctx, l.Workers, rounds[0]); err != nil {
+		return err
+	}
+	return l.db.Parallel(ctx, l.Workers, rounds[1])
+}
+
+func (f *filling) failed() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.err != nil
+}
+
+// note keeps an error that concerns only this table, to be judged once it is known whether DDL caused it.
+func (f *filling) note(err error) error {
+	if pg.Transient(err) || pg.Code(err) == "" && !errors.Is(err, change.ErrMoved) {
+		return err
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.err = cmp.Or(f.err, err)
+	return nil
+}
+
+// write is COPY. Rows that could run their owner's code go by way of a temporary table, and are inserted as the owner.
+func (f *filling) write(ctx context.Context, conn *pg.Conn, rows io.Reader) error {
+	stored := f.Table.Stored()
+	into := f.Table.Quoted()
+	if len(stored) > 0 {
+		into += " (" + pg.ColumnList(stored) + ")"
+	}
+	if !f.RunsCode {
+		sql := "COPY " + into + " FROM STDIN"
+		if !f.pipe.Text {
+			sql += " (FORMAT binary)"
+		}
+		_, err := conn.PgConn().CopyFrom(ctx, rows, sql)
+		return err
+	}
+	columns, values := make([]string, len(stored)), make([]string, len(stored))
+	for i, c := range stored {
+		columns[i], values[i] = fmt.Sprintf("c%d text", i), fmt.Sprintf("c%d::%s", i, f.column(c.Name).Base)
+	}
+	err := conn.Run(ctx, fmt.Sprintf("CREATE TEMP TABLE lockstep_rows (%s); GRANT SELECT ON pg_temp.lockstep_rows TO %s", strings.Join(columns, ", "), change.Quote(f.Owner)))
+	if err == nil {
+		_, err = conn.PgConn().CopyFrom(ctx, rows, "COPY pg_temp.lockstep_rows FROM STDIN")
+	}
+	if err != nil {
+		return err
+	}
+	insert := "INSERT INTO " + into + " OVERRIDING SYSTEM VALUE SELECT " + strings.Join(values, ", ") + " FROM pg_temp.lockstep_rows"
+	return conn.Run(ctx, f.runAs(f.Table, insert, "NULL")+"; DISCARD TEMP")
+}
+
+// reconcile repairs the rows that differ. It returns the tables in which too many do, emptied to be copied again.
+func (l *load) reconcile(ctx context.Context, tables []*filling) (again []*filling, err error) {
+	if len(tables) == 0 {
+		return nil, nil
+	}
+	target, err := l.db.Export(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer target.Close()
+	byID := map[uint32]*filling{}
+	var shapes []*change.Table
+	for _, f := range tables {
+		byID[f.Table.ID], shapes = f, append(shapes, f.Table)
+	}
+	pairs, err := reconcile.Pairs(ctx, target, shapes)
+	if err != nil {
+		return nil, err
+	}
+	if len(pairs) != len(shapes) {
+		return nil, fmt.Errorf("the target's schema changed while it was being loaded: %w", pg.ErrRetry)
+	}
+	slog.Info("comparing rows", "tables", len(pairs))
+	comparison := reconcile.Comparison{Source: l.source, Target: target, Workers: l.Workers}
+	err = comparison.Run(ctx, pairs, func(d reconcile.Difference) error {
+		f := byID[d.Source.ID]
+		switch {
+		case d.Moved:
+			return f.note(change.ErrMoved)
+		case d.Equal():
+			return nil
+		case d.Incomplete:
+			slog.Info("too many rows differ, so the table is copied again", "table", f.Table)
+			f.chunks, again = f.size.Chunks(nil), append(again, f)
+			return errors.Join(empty(ctx, l.conn, f.Table), l.forgetChunks(ctx, []*store.Member{f.Member}))
+		}
+		slog.Info("repairing rows", "table", f.Table, "deleted", len(d.Extra), "written", len(d.Missing))
+		return f.note(f.pipe.Repair(ctx, l.conn, d, l.assertEpoch()))
+	})
+	return again, err
+}

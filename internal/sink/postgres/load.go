@@ -1,0 +1,289 @@
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/schema"
+	"lockstep/internal/store"
+)
+
+// load is one Load. Each step does only what the stored facts show to be missing, so after a crash the next Load, under
+// a new snapshot, goes on where this one stopped.
+type load struct {
+	*Sink
+	snapshot *change.Snapshot
+	source   *pg.Snapshot
+	conn     *pg.Conn // with ordinary planner settings, unlike the sink's
+
+	late    schema.Plan // indexes, constraints and triggers, which come after the rows
+	altered []*change.Table
+	loading []*store.Member
+	moved   map[uint32]bool // DDL overtook the snapshot, so they wait for the next
+}
+
+// Load implements change.Sink.
+func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) (err error) {
+	l := &load{Sink: s, snapshot: snapshot, moved: map[uint32]bool{}}
+	if l.source, err = s.Source.Import(ctx, snapshot.Name); err != nil {
+		return err
+	}
+	defer l.source.Close()
+	if l.conn, err = s.db.Connect(ctx); err != nil {
+		return err
+	}
+	defer l.conn.Close()
+
+	started := time.Now()
+	if s.position == 0 { // for the rate at which WAL piles up meanwhile
+		s.asOf = started
+		if err := s.commit(ctx, false); err != nil {
+			return err
+		}
+	}
+	schemaStep := l.catchUpSchema
+	if !s.copied {
+		schemaStep = l.copySchema
+	}
+	for _, step := range []func(context.Context) error{schemaStep, l.fill, l.complete, l.refresh, l.finish} {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	if len(l.loading) > 0 {
+		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(started).Round(time.Millisecond))
+	}
+	return nil
+}
+
+// enrol makes the snapshot's tables members, guards them, and picks out those that need rows.
+func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
+	var newcomers, strangers []*change.Table
+	var changed []*store.Member
+	for _, table := range l.snapshot.Tables {
+		member := l.members[table.ID]
+		if member == nil {
+			member = &store.Member{State: store.Waiting, Kept: !ours(table) && !table.Extension}
+			l.members[table.ID], newcomers = member, append(newcomers, table)
+			if member.Kept && !l.adopt {
+				strangers = append(strangers, table)
+			}
+		} else if table.Published() && table.Listing != member.Table.Listing {
+			if err := l.invalidate(ctx, l.conn, unpublished, member); err != nil {
+				return err
+			}
+		}
+		if member.State != store.Ready {
+			l.loading = append(l.loading, member)
+		}
+		if member.State != store.Ready || !table.Matches(member.Table) || table.File != member.Table.File {
+			changed = append(changed, member)
+		}
+		member.Table = table
+	}
+	l.countUnready()
+	// Shut out other writers first, and only then see whether there are rows that we did not write.
+	if err := store.Guard(ctx, l.conn, l.ID, strangers); err != nil {
+		return err
+	}
+	occupied, err := l.conn.Occupied(ctx, strangers)
+	if err != nil {
+		return err
+	}
+	for _, table := range strangers {
+		if occupied[table.ID] {
+			return &change.Stop{Table: table.String(), Cause: "the target's table already holds rows",
+				Remedy: "empty it and run again; or lockstep resync adopts it, changing the rows that differ from the source's"}
+		}
+	}
+	if err := store.SaveMembers(ctx, l.conn, l.ID, changed...); err != nil {
+		return err
+	}
+	if len(newcomers) > 0 && l.copied {
+		slog.Info("new tables join the pipeline", "tables", newcomers)
+	}
+	return l.follow(ctx, l.conn, changed)
+}
+
+// complete creates what comes after the rows, indexes in parallel.
+func (l *load) complete(ctx context.Context) error {
+	if err := l.setState(ctx, store.Indexing); err != nil {
+		return err
+	}
+	isIndex := func(e *schema.Entry) bool { return e.Kind == "INDEX" || e.Kind == "CONSTRAINT" }
+	lateViews := l.late.Dependents(func(e *schema.Entry) bool { return !isIndex(e) })
+	indexes := l.late.Where(isIndex).Without(lateViews)
+	var tasks []pg.Task
+	for _, e := range indexes {
+		tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return e.Explain(e.Create(ctx, conn)) })
+	}
+	if len(indexes) > 0 {
+		slog.Info("building indexes", "indexes", len(indexes))
+	}
+	builder, err := l.builder(ctx)
+	if err == nil {
+		err = builder.Parallel(ctx, l.Workers, tasks)
+	}
+	if err != nil {
+		return err
+	}
+	tasks = nil
+	for _, m := range l.loading { // a partitioned table's ANALYZE takes in its partitions
+		if m.Table.Kind != change.Materialized && (len(m.Table.Ancestors) == 0 || l.copied) {
+			tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return conn.Run(ctx, "ANALYZE "+m.Table.Quoted()) })
+		}
+	}
+	if err := l.db.Parallel(ctx, l.Workers, tasks); err != nil {
+		return err
+	}
+	if err := l.tighten(ctx); err != nil {
+		return err
+	}
+	if err := l.late.Without(indexes.Keys()).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return l.retryKey(ctx, e, err) }); err != nil {
+		return err
+	}
+	if len(l.late) == 0 {
+		return nil
+	}
+	return l.follow(ctx, l.conn, l.loading)
+}
+
+// builder returns a DB with enough memory to sort an index in few passes.
+func (l *load) builder(ctx context.Context) (pg.DB, error) {
+	memory, err := pg.Value[string](ctx, l.conn, "SELECT greatest(setting::bigint, 256 * 1024)::text FROM pg_settings WHERE name = 'maintenance_work_mem'")
+	return l.db.With(pg.Settings{"maintenance_work_mem": memory}), err
+}
+
+// retryKey gets a foreign key made although the table that it leads to is not level, by emptying the one that has it.
+func (l *load) retryKey(ctx context.Context, e *schema.Entry, err error) error {
+	if server := pg.ServerError(err); pg.Is(err, pg.ForeignKeyViolation) && len(l.moved) > 0 {
+		for _, member := range l.loading {
+			name := change.Name{Schema: server.SchemaName, Name: server.TableName}
+			if t := member.Table; t.Kind == change.Ordinary && (t.FullName() == name || slices.Contains(t.Ancestors, name)) && !l.moved[t.ID] {
+				if err := l.postpone(ctx, member, referencesOutdated); err != nil {
+					return err
+				}
+				if err := e.Create(ctx, l.conn); err != nil {
+					return l.retryKey(ctx, e, err)
+				}
+				return nil
+			}
+		}
+	}
+	return e.Explain(err)
+}
+
+// postpone leaves a table to the next Load.
+func (l *load) postpone(ctx context.Context, member *store.Member, reason string) error {
+	slog.Info("the table will be copied under a later snapshot", "table", member.Table, "because", reason)
+	l.moved[member.Table.ID], member.State, member.Reason = true, store.Waiting, reason
+	if !l.copied { // part of a table could break a constraint that is yet to be made
+		if err := empty(ctx, l.conn, member.Table); err != nil {
+			return err
+		}
+	}
+	if err := store.SaveMembers(ctx, l.conn, l.ID, member); err != nil {
+		return err
+	}
+	return store.Update(ctx, l.conn, l.ID, "recopies = recopies + 1")
+}
+
+func (l *load) tighten(ctx context.Context) error {
+	targets, err := l.conn.Namesakes(ctx, l.altered)
+	for _, table := range l.altered {
+		if target := targets[table.FullName()]; target != nil && !l.moved[table.ID] {
+			for _, statement := range schema.Tighten(table, target) {
+				if err := l.conn.Run(ctx, statement); err != nil {
+					return fmt.Errorf("%s: %w", statement, err)
+				}
+			}
+		}
+	}
+	return err
+}
+
+// refresh fills materialized views, in the order in which the target has them, which is one that works.
+func (l *load) refresh(ctx context.Context) error {
+	var views []*change.Table
+	for _, member := range l.loading {
+		if member.Table.Kind == change.Materialized && member.Table.Populated {
+			views = append(views, member.Table)
+			if len(l.moved) > 0 { // it is filled now for those that read it, and again when its tables are level
+				l.moved[member.Table.ID] = true
+			}
+		}
+	}
+	names, err := pg.Values[string](ctx, l.conn, "SELECT view::text FROM unnest($1::text[]) name, to_regclass(name) view WHERE view IS NOT NULL ORDER BY view::oid",
+		pg.QuotedNames(views))
+	for _, name := range names {
+		// A view's query runs as its owner, and its functions may expect the usual search path.
+		err := l.conn.Run(ctx, "SET LOCAL search_path = public; SET LOCAL row_security = on; REFRESH MATERIALIZED VIEW "+name)
+		if pg.Is(err, pg.NotInPrerequisite) {
+			slog.Warn("a materialized view is left empty, because one that it reads has since been emptied", "view", name)
+		} else if err != nil && !pg.Transient(err) {
+			return &change.Stop{Table: name, Cause: "cannot fill a materialized view: " + pg.Explain(err), Remedy: "remove the cause on the target and run again"}
+		} else if err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func (l *load) setState(ctx context.Context, state store.State) error {
+	var members []*store.Member
+	for _, member := range l.loading {
+		if member.State = store.Waiting; !l.moved[member.Table.ID] {
+			member.State, members = state, append(members, member)
+		}
+	}
+	return l.conn.Run(ctx, "UPDATE lockstep.member SET state = CASE WHEN id = ANY ($3) THEN $4 ELSE 'waiting' END WHERE pipeline = $1 AND id = ANY ($2)",
+		l.ID, idsOf(l.loading), idsOf(members), state)
+}
+
+func idsOf(members []*store.Member) []uint32 {
+	ids := make([]uint32, len(members))
+	for i, member := range members {
+		ids[i] = member.Table.ID
+	}
+	return ids
+}
+
+// finish makes the tables ready and stores the position, together.
+func (l *load) finish(ctx context.Context) error {
+	starting := l.position == 0
+	if starting {
+		if err := l.AfterCopy(ctx, l.source); err != nil {
+			return err
+		}
+	}
+	l.conn = l.Sink.conn
+	if err := l.begin(ctx); err != nil {
+		return err
+	}
+	if err := l.setState(ctx, store.Ready); err != nil {
+		return err
+	}
+	var covered []*change.Command
+	for _, missed := range l.snapshot.Missed {
+		covered = append(covered, missed.Command)
+	}
+	if err := l.remember(ctx, l.conn, covered...); err != nil {
+		return err
+	}
+	err := l.conn.Run(ctx, `WITH chunks AS (DELETE FROM lockstep.chunk WHERE pipeline = $1), restored AS (DELETE FROM lockstep.restored WHERE pipeline = $1)
+		UPDATE lockstep.follower SET copied = true, adopt = false WHERE pipeline = $1`, l.ID)
+	if err != nil {
+		return err
+	}
+	if starting {
+		l.position = l.snapshot.Position
+	}
+	l.copied, l.adopt = true, false
+	l.countUnready()
+	return l.commit(ctx, true)
+}

@@ -1,0 +1,277 @@
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/schema"
+	"lockstep/internal/store"
+)
+
+// Plans returns what the target should have of the source's schema, and what it has, as their snapshots see them.
+func Plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, selection config.Selection) (want, have schema.Plan, err error) {
+	var majors [2]int
+	snapshots := [2]*pg.Snapshot{source, target}
+	for i, snapshot := range snapshots {
+		if err := snapshot.Read(ctx, func(conn *pg.Conn) error { majors[i] = conn.Major; return nil }); err != nil {
+			return nil, nil, err
+		}
+	}
+	var plans [2]schema.Plan
+	group, ctx := errgroup.WithContext(ctx)
+	for i, snapshot := range snapshots {
+		group.Go(func() error {
+			return snapshot.Read(ctx, func(conn *pg.Conn) (err error) {
+				if plans[i], err = schema.Dump(ctx, conn, snapshot.Name, max(majors[0], majors[1])); err != nil {
+					return err
+				}
+				return plans[i].RestoreIdentities(ctx, conn)
+			})
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, nil, err
+	}
+	return plans[0].For(tables, selection), plans[1], nil
+}
+
+// plans also creates the roles that the source's objects name.
+func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
+	target, err := l.db.Export(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer target.Close()
+	if want, have, err = Plans(ctx, l.source, target, l.snapshot.Tables, l.Selection); err != nil {
+		return nil, nil, err
+	}
+	// pg_dump prints many definitions from today's catalog, whatever its snapshot.
+	if altered, err := l.snapshot.Altered(ctx); err != nil {
+		return nil, nil, err
+	} else if altered {
+		return nil, nil, fmt.Errorf("%w: %w", change.ErrMoved, pg.ErrRetry)
+	}
+	return want, have, l.source.Read(ctx, func(source *pg.Conn) error {
+		roles, err := schema.MissingRoles(ctx, source, l.conn, l.Selection, nil)
+		if err == nil {
+			err = schema.CreateRoles(ctx, l.conn, l.Selection, roles)
+		}
+		if err != nil || l.copied {
+			return err
+		}
+		return schema.CopyDatabaseRights(ctx, source, l.conn, l.Selection)
+	})
+}
+
+// copySchema creates what the target lacks, for the first copy. What was there before is used as it is.
+func (l *load) copySchema(ctx context.Context) error {
+	want, have, err := l.plans(ctx)
+	if err != nil {
+		return err
+	}
+	restored, err := l.restored(ctx)
+	if err != nil {
+		return err
+	}
+	// An earlier attempt may have created objects that the source has changed since.
+	current := map[schema.Key][]string{}
+	for _, e := range want {
+		current[e.Key] = append(current[e.Key], e.SQL)
+	}
+	outdated := restored.Dependents(func(e *schema.Entry) bool { return !slices.Contains(current[e.Key], e.SQL) })
+	if err := restored.Where(func(e *schema.Entry) bool { return outdated[e.Key] }).Remove(ctx, l.conn); err != nil {
+		return err
+	}
+	ours, present := restored.Without(outdated).Keys(), have.Without(outdated).Keys()
+	tables := pg.ByID(l.snapshot.Tables)
+	for id, member := range l.members {
+		key := schema.TableKey(member.Table)
+		if tables[id] == nil || tables[id].FullName() != member.Table.FullName() || outdated[key] {
+			if err := l.forget(ctx, l.conn, id); err != nil {
+				return err
+			}
+		}
+	}
+	kept := want.Belongings(func(e *schema.Entry) bool { return e.Kind == "TABLE" && present[e.Key] && !ours[e.Key] })
+	missing := want.Without(present).Without(kept)
+	slog.Info("creating the schema on the target", "objects", len(missing))
+	if err := l.create(ctx, want, missing, ours, func(e *schema.Entry, err error) error { return e.Explain(err) }); err != nil {
+		return err
+	}
+	return l.enrol(ctx, func(t *change.Table) bool { return ours[schema.TableKey(t)] })
+}
+
+func (l *load) restored(ctx context.Context) (schema.Plan, error) {
+	return pg.Values[*schema.Entry](ctx, l.conn, "SELECT entry FROM lockstep.restored WHERE pipeline = $1 ORDER BY ordinal", l.ID)
+}
+
+// create adds the missing objects to ours and records that, then makes those that come before the rows.
+func (l *load) create(ctx context.Context, want, missing schema.Plan, ours schema.Set, failed func(*schema.Entry, error) error) error {
+	for _, e := range missing {
+		ours[e.Key] = true
+	}
+	err := l.conn.Atomically(ctx, func() error {
+		if err := l.conn.Run(ctx, l.assertEpoch()+"DELETE FROM lockstep.restored WHERE pipeline = "+pg.Literal(l.ID)); err != nil {
+			return err
+		}
+		return l.conn.Run(ctx, "INSERT INTO lockstep.restored SELECT $1, n, entry FROM jsonb_array_elements($2) WITH ORDINALITY AS t(entry, n)",
+			l.ID, append(schema.Plan{}, want.Where(func(e *schema.Entry) bool { return ours[e.Key] })...))
+	})
+	if err != nil {
+		return err
+	}
+	l.late = missing.Where(func(e *schema.Entry) bool { return e.Late })
+	return missing.Where(func(e *schema.Entry) bool { return !e.Late }).Create(ctx, l.conn, failed)
+}
+
+// catchUpSchema gives the target what the stream has not: commands that went with a lost slot, tables that no recorded
+// command made, and changes to columns where nothing is recorded.
+func (l *load) catchUpSchema(ctx context.Context) error {
+	for _, missed := range l.snapshot.Missed {
+		if err := l.applySchema(ctx, missed, 0); err != nil {
+			return err
+		}
+		if err := l.commit(ctx, false); err != nil {
+			return err
+		}
+	}
+	if err := l.indexer.finish(ctx); err != nil {
+		return err
+	}
+	if err := l.forgetDropped(ctx); err != nil {
+		return err
+	}
+	restored, err := l.restored(ctx)
+	if err != nil {
+		return err
+	}
+	ours, subjects := restored.Keys(), schema.Set{}
+	for _, table := range l.snapshot.Tables {
+		switch member := l.members[table.ID]; {
+		case member == nil, ours[schema.TableKey(table)]:
+			subjects[schema.TableKey(table)] = true
+		case !table.SameLayout(member.Table), !l.snapshot.Recorded && !table.Matches(member.Table):
+			l.altered = append(l.altered, table)
+		}
+	}
+	if len(subjects)+len(l.altered) > 0 {
+		if err := l.createFor(ctx, subjects, ours); err != nil {
+			return err
+		}
+	}
+	return l.enrol(ctx, func(t *change.Table) bool { return ours[schema.TableKey(t)] })
+}
+
+// forgetDropped lets go of tables that were dropped with no record. Their rows stay, unless the name is needed.
+func (l *load) forgetDropped(ctx context.Context) error {
+	byID, byName := pg.ByID(l.snapshot.Tables), pg.ByName(l.snapshot.Tables)
+	for _, member := range l.memberList(func(m *store.Member) bool { return byID[m.Table.ID] == nil }) {
+		slog.Warn("the table is gone from the source, and leaves the pipeline", "table", member.Table)
+		err := l.conn.Atomically(ctx, func() error {
+			if byName[member.Table.FullName()] != nil {
+				if err := l.conn.Run(ctx, "DROP "+schema.TableKey(member.Table).Kind+" IF EXISTS "+member.Table.Quoted()+" CASCADE"); err != nil {
+					return err
+				}
+			}
+			return l.forget(ctx, l.conn, member.Table.ID)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// createFor creates new tables with all that they need and have, and conforms the altered ones.
+func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error {
+	if err := l.renameAltered(ctx); err != nil {
+		return err
+	}
+	want, have, err := l.plans(ctx)
+	if err != nil {
+		return err
+	}
+	present, altered := have.Keys(), schema.Set{}
+	for _, table := range l.altered {
+		altered[schema.TableKey(table)] = true
+	}
+	wanted := want.Belongings(func(e *schema.Entry) bool { return newcomers[e.Key] && (!present[e.Key] || ours[e.Key]) })
+	ofAltered := want.Belongings(func(e *schema.Entry) bool { return altered[e.Key] })
+	for _, e := range want {
+		wanted[e.Key] = wanted[e.Key] || ofAltered[e.Key] && !e.Late
+	}
+	wanted = want.Needed(wanted)
+	// A new column may need a type that is missing, and a sequence that is missing may need the new column.
+	var second schema.Plan
+	err = l.create(ctx, want, want.Without(present).Where(func(e *schema.Entry) bool { return wanted[e.Key] }), ours, func(e *schema.Entry, err error) error {
+		if second = append(second, e); pg.Transient(err) {
+			return err
+		}
+		return nil
+	})
+	for i := 0; i < len(l.altered) && err == nil; i++ {
+		err = l.conform(ctx, l.altered[i])
+	}
+	if err != nil {
+		return err
+	}
+	l.late = append(second.Where(func(e *schema.Entry) bool { return ofAltered[e.Key] }), l.late...) // an identity needs NOT NULL first
+	return second.Without(ofAltered).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
+}
+
+// renameAltered gives tables their new names, by way of others, since they may have swapped them.
+func (l *load) renameAltered(ctx context.Context) error {
+	renamed := slices.DeleteFunc(slices.Clone(l.altered), func(t *change.Table) bool { return t.FullName() == l.members[t.ID].Table.FullName() })
+	return l.conn.Atomically(ctx, func() error {
+		for _, aside := range []bool{true, false} {
+			for _, table := range renamed {
+				member := l.members[table.ID]
+				next := *member.Table
+				if next.Name = fmt.Sprintf("lockstep_%d", table.ID); !aside {
+					next.Schema, next.Name = table.Schema, table.Name
+				}
+				if err := l.alter(ctx, member, &next); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+}
+
+func (l *load) conform(ctx context.Context, table *change.Table) error {
+	member := l.members[table.ID]
+	if table.Kind == change.Ordinary && (table.RewrittenSince(member.Table) || !table.SameLayout(member.Table) && !table.Published()) {
+		if err := l.invalidate(ctx, l.conn, "it was rewritten by a schema change that was not recorded", member); err != nil {
+			return err
+		}
+	}
+	err := l.alter(ctx, member, table)
+	if pg.Is(err, pg.ClassData, pg.ClassIntegrity, "42846") { // its old values do not convert by a cast
+		if err = l.discard(ctx, l.conn, "a column's type changed", member); err == nil {
+			err = l.alter(ctx, member, table)
+		}
+	}
+	if err != nil && !pg.Transient(err) {
+		return &change.Stop{Table: table.String(), Cause: "cannot follow a schema change: " + pg.Explain(err),
+			Remedy: "remove the cause on the target and run again"}
+	}
+	return err
+}
+
+func (l *load) alter(ctx context.Context, member *store.Member, after *change.Table) error {
+	return l.conn.Atomically(ctx, func() error {
+		if err := conformTable(ctx, l.conn, member.Table, after); err != nil {
+			return err
+		}
+		member.Table = after
+		return store.SaveMembers(ctx, l.conn, l.ID, member)
+	})
+}

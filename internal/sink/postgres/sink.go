@@ -1,0 +1,301 @@
+// Package postgres applies changes to a PostgreSQL database, and keeps the pipeline's state there with them.
+package postgres
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
+	"golang.org/x/time/rate"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/store"
+)
+
+// Options say which pipeline a Sink serves.
+type Options struct {
+	ID        string
+	Lease     *store.Lease
+	Source    pg.DB // for snapshots and roles
+	Selection config.Selection
+	Workers   int
+	Limit     *rate.Limiter // on the bytes that are copied; nil for none
+	// AfterCopy brings over what is not in tables. It runs at the end of a Load that starts the stream.
+	AfterCopy func(context.Context, *pg.Snapshot) error
+}
+
+// Sink is a change.Sink. It is not safe for concurrent use.
+type Sink struct {
+	Options
+	db      pg.DB // for all that writes
+	conn    *pg.Conn
+	replica bool // triggers and foreign keys do not act in its sessions
+
+	copied, adopt bool
+	members       map[uint32]*store.Member
+	unready       int
+	skipped       map[skip]bool
+
+	position  change.LSN // what has been applied, or passed with nothing to apply
+	stored    change.LSN // what the position's row says
+	durable   change.LSN
+	asOf      time.Time  // the source's time at the position
+	writing   change.LSN // the source transaction that last wrote in the open one
+	lastWrite atomic.Uint64
+
+	tables  map[*change.Layout]*table
+	flight  flight
+	folder  folder
+	writer  writer
+	indexer indexer
+}
+
+// skip names what a person has chosen to pass over: a command, or else a transaction.
+type skip struct {
+	Commit  change.LSN
+	Command int64
+}
+
+// applySettings pin the plan of every statement on a key to its index, whatever the statistics say, and plan it once.
+var applySettings = pg.Settings{"enable_seqscan": "off", "enable_bitmapscan": "off", "plan_cache_mode": "force_generic_plan"}
+
+// Open connects to the target and makes sure that its tables are guarded.
+func Open(ctx context.Context, options Options) (*Sink, error) {
+	// Commits are made durable by Flush.
+	s := &Sink{Options: options, db: options.Lease.DB.With(pg.Settings{"synchronous_commit": "off"})}
+	replica := s.db.With(pg.Settings{"session_replication_role": "replica"})
+	var err error
+	if s.conn, err = replica.With(applySettings).Connect(ctx); err == nil {
+		s.db, s.replica = replica, true
+	} else if pg.Is(err, pg.InsufficientPrivilege) { // lockstep.hold then keeps triggers and foreign keys from acting
+		s.conn, err = s.db.With(applySettings).Connect(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.flight.conn = s.conn
+	if err := s.reguard(ctx); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+// Close abandons whatever is not committed.
+func (s *Sink) Close() {
+	s.indexer.stop()
+	s.conn.Close()
+}
+
+// reguard notes any guard that has been off since it was put on, and puts it back.
+func (s *Sink) reguard(ctx context.Context) error {
+	type lapsed struct {
+		ID       uint32
+		Table    string
+		Tampered bool
+	}
+	tables, err := pg.Rows[lapsed](ctx, s.conn, `SELECT id, name::text, guard <> '' FROM lockstep.member,
+			to_regclass(format('%I.%I', shape ->> 'schema', shape ->> 'name')) name
+		WHERE pipeline = $1 AND shape ->> 'kind' <> 'm' AND name IS NOT NULL
+			AND guard IS DISTINCT FROM (SELECT xmin::text FROM pg_trigger WHERE tgrelid = name AND tgname = $2)`, s.ID, store.GuardName(s.ID))
+	for i := 0; i < len(tables) && err == nil; i++ {
+		if tables[i].Tampered {
+			slog.Warn("the guard was altered on the target, so others may have written to the table", "table", tables[i].Table, "check", "lockstep verify")
+			err = store.Update(ctx, s.conn, s.ID, "unguarded = true")
+		}
+		if err == nil {
+			err = s.conn.Run(ctx, "SELECT lockstep.follow($1, $2, $3::text::regclass)", s.ID, tables[i].ID, tables[i].Table)
+		}
+	}
+	return err
+}
+
+// Resume implements change.Sink.
+func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
+	if err := s.rollback(ctx); err != nil {
+		return state, err
+	}
+	var position string
+	var skips []skip
+	var builds []build
+	err = s.conn.QueryRow(ctx, `SELECT lsn::text, copied, adopt, ARRAY(SELECT command FROM lockstep.history WHERE pipeline = $1),
+			(SELECT jsonb_agg(jsonb_build_object('commit', CASE WHEN command = 0 THEN lsn END, 'command', command)) FROM lockstep.skipped WHERE pipeline = $1),
+			(SELECT jsonb_agg(p ORDER BY command) FROM lockstep.pending_index p WHERE pipeline = $1)
+		FROM lockstep.follower JOIN lockstep.position USING (pipeline) WHERE pipeline = $1`, s.ID).
+		Scan(&position, &s.copied, &s.adopt, &state.Commands, &skips, &builds)
+	if err != nil {
+		return state, err
+	}
+	if s.stored, err = change.ParseLSN(position); err != nil {
+		return state, err
+	}
+	members, err := store.Members(ctx, s.conn, s.ID)
+	if err != nil {
+		return state, err
+	}
+	if s.position, s.writing = s.stored, 0; s.durable != s.stored {
+		s.durable = 0
+	}
+	s.members, s.skipped = make(map[uint32]*store.Member, len(members)), map[skip]bool{}
+	for i, member := range members {
+		s.members[member.Table.ID] = &members[i]
+	}
+	for _, skip := range skips {
+		s.skipped[skip] = true
+	}
+	s.countUnready()
+	s.indexer.resume(s, builds)
+	state.Position, state.Tables = s.position, store.TablesOf(members)
+	return state, nil
+}
+
+func (s *Sink) rollback(ctx context.Context) error {
+	if s.conn.InTransaction() {
+		if err := s.conn.Run(ctx, "ROLLBACK"); err != nil {
+			return err
+		}
+	}
+	return s.forgetTables(ctx)
+}
+
+// forgetTables drops all that was prepared for the tables' shapes, and whatever users' code has left in the session.
+func (s *Sink) forgetTables(ctx context.Context) error {
+	s.tables = map[*change.Layout]*table{}
+	s.flight.forget()
+	return errors.Join(s.conn.DeallocateAll(ctx), s.conn.Run(ctx, "DISCARD TEMP"))
+}
+
+// Behind implements change.Sink.
+func (s *Sink) Behind() bool { return s.unready > 0 }
+
+// LastWrite returns the position of the last commit that changed anything. Any goroutine may call it.
+func (s *Sink) LastWrite() change.LSN { return change.LSN(s.lastWrite.Load()) }
+
+// FinishIndexes returns once the indexes that are being built beside the stream are there.
+func (s *Sink) FinishIndexes(ctx context.Context) error { return s.indexer.finish(ctx) }
+
+func (s *Sink) countUnready() {
+	s.unready = 0
+	for _, member := range s.members {
+		if member.State != store.Ready {
+			s.unready++
+		}
+	}
+}
+
+// memberList returns the members that pass a test, in order of creation on the source.
+func (s *Sink) memberList(test func(*store.Member) bool) []*store.Member {
+	var members []*store.Member
+	for _, id := range slices.Sorted(maps.Keys(s.members)) {
+		if test(s.members[id]) {
+			members = append(members, s.members[id])
+		}
+	}
+	return members
+}
+
+// storePosition fails on the NOT NULL constraint unless the row is as this process left it.
+const storePosition = `UPDATE lockstep.position SET lsn = $2, as_of = coalesce($5, as_of),
+	epoch = CASE WHEN lsn = $3 AND epoch = $4 THEN epoch END WHERE pipeline = $1`
+
+const pgLSNOID = 3220
+
+var storePositionTypes = []uint32{pgtype.TextOID, pgLSNOID, pgLSNOID, pgtype.Int8OID, pgtype.TimestamptzOID}
+
+// commit stores the position and commits.
+func (s *Sink) commit(ctx context.Context, durably bool) error {
+	f := s.flight.start(ctx)
+	if !s.conn.InTransaction() {
+		f.command("BEGIN")
+	}
+	if durably { // as surely as the target's own transactions, and at least on its own disk
+		f.command("SET LOCAL synchronous_commit = on")
+	}
+	var asOf []byte
+	if !s.asOf.IsZero() {
+		asOf = be64(uint64(s.asOf.Sub(time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)).Microseconds()))
+	}
+	f.execute(f.statement(storePosition, storePositionTypes), 1,
+		[]byte(s.ID), be64(uint64(s.position)), be64(uint64(s.stored)), be64(uint64(s.Lease.Epoch)), asOf)
+	f.command("COMMIT")
+	if err := f.land(); err != nil {
+		if server := pg.ServerError(err); errors.Is(err, errRowCount) || server != nil && server.SchemaName == "lockstep" {
+			return fmt.Errorf("another process has taken the pipeline over: %w", pg.ErrRetry)
+		}
+		return err
+	}
+	if s.writing != 0 || s.stored == 0 {
+		s.lastWrite.Store(uint64(s.position))
+	}
+	s.stored, s.writing = s.position, 0
+	s.indexer.next()
+	return nil
+}
+
+func be64(value uint64) []byte { return binary.BigEndian.AppendUint64(nil, value) }
+
+// Flush implements change.Sink.
+func (s *Sink) Flush(ctx context.Context) (change.LSN, error) {
+	if s.durable != s.position {
+		if err := s.commit(ctx, true); err != nil {
+			return 0, err
+		}
+		s.durable = s.position
+	}
+	return s.durable, nil
+}
+
+// assertEpoch is SQL for any transaction that writes without storing the position.
+func (s *Sink) assertEpoch() string {
+	return fmt.Sprintf("SELECT lockstep.assert_epoch(%s, %d);", pg.Literal(s.ID), s.Lease.Epoch)
+}
+
+// Invalidate marks the chosen tables as needing a Load. A reason makes it count as a re-copy.
+func (s *Sink) Invalidate(ctx context.Context, reason string, chosen func(*change.Table) bool) error {
+	return s.conn.Atomically(ctx, func() error {
+		if err := s.conn.Run(ctx, s.assertEpoch()); err != nil {
+			return err
+		}
+		return s.invalidate(ctx, s.conn, reason, s.memberList(func(m *store.Member) bool { return m.Table.Kind == change.Ordinary && chosen(m.Table) })...)
+	})
+}
+
+func (s *Sink) invalidate(ctx context.Context, conn *pg.Conn, reason string, members ...*store.Member) error {
+	recopies := 0
+	for _, member := range members {
+		if member.State != store.Ready {
+			continue
+		}
+		member.State, member.Reason = store.Waiting, reason
+		s.unready++
+		if reason != "" {
+			recopies++
+			slog.Info("the table will be reconciled", "table", member.Table, "because", reason)
+		}
+	}
+	if err := store.SaveMembers(ctx, conn, s.ID, members...); err != nil || recopies == 0 {
+		return err
+	}
+	return store.Update(ctx, conn, s.ID, "recopies = recopies + $2, verified_at = NULL", recopies)
+}
+
+// Abandon gives up the position, so that the next Load reconciles every table with a new stream's first snapshot.
+func (s *Sink) Abandon(ctx context.Context, reason string) error {
+	if err := s.conn.Run(ctx, "BEGIN"); err != nil {
+		return err
+	}
+	if err := s.Invalidate(ctx, reason, func(*change.Table) bool { return true }); err != nil {
+		return err
+	}
+	s.position = 0
+	return s.commit(ctx, true)
+}

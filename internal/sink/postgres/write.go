@@ -1,0 +1,196 @@
+package postgres
+
+import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"lockstep/internal/change"
+)
+
+const (
+	// rowsPerStatement is enough to hide a statement's own cost, and lets the server start while the rest is encoded.
+	rowsPerStatement = 2000
+	// copyFrom is where COPY, which writes whole pages at once, overtakes INSERT.
+	copyFrom = 50
+	// narrowUpTo is how many rows of a table with no key are still worth looking for by their values.
+	narrowUpTo = 20
+	keptBuffer = 1 << 20
+)
+
+// writer turns effects into statements, reusing its memory.
+type writer struct {
+	arrays   [][]byte
+	values   []change.Value
+	marked   []byte
+	copyData []byte
+}
+
+// write adds a table's net effect to the flight.
+func (w *writer) write(f *flight, t *table) {
+	deletes, updates, inserts := t.split()
+	scans := t.access == byScan && len(deletes)+len(updates) > 0
+	if scans { // one pass over the table, not one for each row
+		f.command("SET LOCAL enable_nestloop = off")
+	}
+	if t.key == nil {
+		w.send(f, t, variant{verb: deleteByImage, marked: w.narrowing(t, deletes)}, deletes, len(deletes))
+	} else {
+		w.send(f, t, variant{verb: deleteRows}, deletes, t.step(deletes))
+	}
+	w.update(f, t, updates)
+	if scans {
+		f.command("SET LOCAL enable_nestloop = on")
+	}
+	w.insert(f, t, inserts)
+}
+
+func (t *table) step(effects []effect) int {
+	if t.access == byScan {
+		return len(effects)
+	}
+	return rowsPerStatement
+}
+
+func (w *writer) insert(f *flight, t *table, inserts []effect) {
+	if t.text || len(inserts) < copyFrom || len(t.writes) == 0 {
+		w.send(f, t, variant{verb: insertRows}, inserts, rowsPerStatement)
+		return
+	}
+	f.execute(t.statement(f, variant{verb: copyRows}), len(inserts))
+	data := append(w.copyData[:0], "PGCOPY\n\xff\r\n\x00\x00\x00\x00\x00\x00\x00\x00\x00"...)
+	for _, e := range inserts {
+		w.values = e.new.Values(w.values)
+		data = binary.BigEndian.AppendUint16(data, uint16(len(t.writes)))
+		for _, i := range t.writes {
+			data = w.values[i].AppendTo(data)
+		}
+		if len(data) >= 60<<10 {
+			f.copyData(data)
+			data = data[:0]
+		}
+	}
+	f.copyData(append(data, 0xff, 0xff))
+	f.copyDone()
+	if cap(data) <= keptBuffer {
+		w.copyData = data
+	}
+}
+
+func (w *writer) update(f *flight, t *table, updates []effect) {
+	if len(updates) == 0 {
+		return
+	}
+	v := variant{verb: updateRows}
+	w.marked = append(w.marked[:0], bytes.Repeat([]byte{'0'}, len(t.fields))...)
+	for _, e := range updates {
+		v.rekeyed = v.rekeyed || e.rekeyed
+		w.values = e.new.Values(w.values)
+		for i, value := range w.values {
+			if value.Unchanged() {
+				w.marked[i] = '1'
+			}
+		}
+	}
+	if bytes.IndexByte(w.marked, '1') >= 0 {
+		v.marked = string(w.marked)
+	}
+	step := t.step(updates)
+	_, sets, _ := t.parameters(v)
+	if slices.ContainsFunc(sets, func(i int) bool { return t.fields[i].Always }) || t.swaps > 0 && len(updates) > 1 {
+		v.verb, step = moveRows, len(updates)
+		t.swaps = max(t.swaps-1, 0)
+	}
+	w.send(f, t, v, updates, step)
+}
+
+// narrowing marks up to four plain fields that no row has NULL in. They spare the server from printing every row of the
+// table, and may let it use an index.
+func (w *writer) narrowing(t *table, deletes []effect) string {
+	if len(deletes) == 0 || len(deletes) > narrowUpTo {
+		return ""
+	}
+	marked, count := bytes.Repeat([]byte{'0'}, len(t.fields)), 0
+	for _, i := range t.writes {
+		switch t.fields[i].BaseID {
+		case pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.TextOID, pgtype.VarcharOID, pgtype.UUIDOID,
+			pgtype.DateOID, pgtype.TimestampOID, pgtype.TimestamptzOID:
+			if count < 4 && !slices.ContainsFunc(deletes, func(e effect) bool { w.values = e.old.Values(w.values); return w.values[i].Null() }) {
+				marked[i], count = '1', count+1
+			}
+		}
+	}
+	return string(marked)
+}
+
+// send adds a statement for every step of the effects.
+func (w *writer) send(f *flight, t *table, v variant, effects []effect, step int) {
+	if len(effects) == 0 {
+		return
+	}
+	st := t.statement(f, v)
+	for some := range slices.Chunk(effects, step) {
+		f.execute(st, len(some), w.encode(t, v, some)...)
+	}
+	for i, array := range w.arrays {
+		if cap(array) > keptBuffer {
+			w.arrays[i] = nil
+		}
+	}
+}
+
+// encode returns a statement's parameters, as arrays in PostgreSQL's binary form.
+func (w *writer) encode(t *table, v variant, effects []effect) [][]byte {
+	old, new, mask := t.parameters(v)
+	count := 0
+	open := func(element uint32) {
+		if count == len(w.arrays) {
+			w.arrays = append(w.arrays, nil)
+		}
+		w.arrays[count] = w.arrays[count][:0]
+		for _, word := range [...]uint32{1, 0, element, uint32(len(effects)), 1} { // dimensions, flags, type, length, lower bound
+			w.arrays[count] = binary.BigEndian.AppendUint32(w.arrays[count], word)
+		}
+		count++
+	}
+	for _, fields := range [...][]int{old, new} {
+		for _, i := range fields {
+			open(t.fields[i].element)
+		}
+	}
+	if mask {
+		open(pgtype.TextOID)
+	}
+	arrays := w.arrays[:count]
+	for _, e := range effects {
+		w.gather(arrays, e.old, old)
+		w.gather(arrays[len(old):], e.new, new)
+		if mask {
+			arrays[count-1] = appendMask(arrays[count-1], w.values[:len(v.marked)])
+		}
+	}
+	return arrays
+}
+
+func (w *writer) gather(arrays [][]byte, row change.Row, fields []int) {
+	if len(fields) > 0 {
+		w.values = row.Values(w.values)
+	}
+	for n, i := range fields {
+		arrays[n] = w.values[i].AppendTo(arrays[n])
+	}
+}
+
+func appendMask(array []byte, values []change.Value) []byte {
+	array = binary.BigEndian.AppendUint32(array, uint32(len(values)))
+	for _, value := range values {
+		if value.Unchanged() {
+			array = append(array, '1')
+		} else {
+			array = append(array, '0')
+		}
+	}
+	return array
+}

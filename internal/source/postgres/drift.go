@@ -1,0 +1,81 @@
+package postgres
+
+import (
+	"context"
+	"slices"
+
+	"lockstep/internal/change"
+)
+
+// noticeDrift follows a schema change that was not recorded. The server describes a table again after any DDL on it,
+// but the description cannot tell a rename from a drop and an add, nor show a rewrite. Today's catalog can, as long as
+// it has not moved on again; where it has, the table is reconciled.
+func (s *stream) noticeDrift(ctx context.Context, id uint32, described *relation) (err error) {
+	known := s.tables[id]
+	if known == nil || s.repeated() || s.records && described.fits(known) {
+		return nil
+	}
+	if s.catalog == nil {
+		if s.catalog, err = s.source.DB.Connect(ctx); err != nil {
+			return err
+		}
+	}
+	found, err := s.catalog.Tables(ctx, s.source.Publication(), id)
+	if err != nil {
+		return err
+	}
+	drift := change.TableChange{Before: known, After: known, Rewritten: true}
+	if len(found) == 1 && !found[0].RewrittenSince(known) && onlyOneStep(known, found[0]) {
+		if described.fits(found[0]) && described.name == found[0].FullName() {
+			drift = change.TableChange{Before: known, After: relaxed(known, found[0])}
+		} else if described.fits(known) {
+			return nil // the change is yet to come
+		}
+	}
+	if drift.Rewritten || !drift.After.Matches(known) {
+		s.tables[id] = drift.After
+		s.announce(&change.SchemaChange{Tables: []change.TableChange{drift}})
+	}
+	return nil
+}
+
+// fits reports whether the description has the table's columns. Generated ones are sent only by some versions.
+func (r *relation) fits(table *change.Table) bool {
+	fields := r.fields
+	for _, c := range table.Columns {
+		if len(fields) > 0 && fields[0].Name == c.Name && fields[0].TypeID == c.TypeID && fields[0].Modifier == c.Modifier {
+			fields = fields[1:]
+		} else if c.Generated == "" {
+			return false
+		}
+	}
+	return len(fields) == 0
+}
+
+// onlyOneStep reports whether no name can have meant two columns between the shapes, so that a description which
+// fits one of them is certain to be of that one.
+func onlyOneStep(before, after *change.Table) bool {
+	next := int16(1)
+	if len(before.Columns) > 0 {
+		next += before.Columns[len(before.Columns)-1].Number
+	}
+	for _, c := range after.Columns {
+		if namesake := before.Column(c.Name); namesake != nil && namesake.Number != c.Number || c.Number > next {
+			return false
+		}
+		next = max(next, c.Number+1)
+	}
+	return true
+}
+
+// relaxed returns today's shape without new NOT NULL constraints, which rows still in the stream may not meet.
+func relaxed(known, today *change.Table) *change.Table {
+	table := *today
+	table.Listing = known.Listing
+	table.Columns = slices.Clone(today.Columns)
+	for i, c := range table.Columns {
+		was := known.Numbered(c.Number)
+		table.Columns[i].NotNull = c.NotNull && was != nil && was.NotNull
+	}
+	return &table
+}

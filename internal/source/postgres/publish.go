@@ -1,0 +1,248 @@
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/store"
+)
+
+// eventTriggers record DDL. Those on one event fire in the order of their names.
+var eventTriggers = []struct{ name, event, function string }{
+	{"lockstep_extension", "ddl_command_start WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION')", "on_extension"},
+	{"lockstep_rewrite", "table_rewrite", "on_rewrite"},
+	{"lockstep_drop", "sql_drop", "on_drop"},
+	{"lockstep_end_1", "ddl_command_end", "on_end_as_user"},
+	{"lockstep_end_2", "ddl_command_end", "on_end"},
+}
+
+// Records reports whether the source's DDL is being recorded.
+func Records(ctx context.Context, conn *pg.Conn) (bool, error) {
+	return pg.Value[bool](ctx, conn, "SELECT count(*) = $1 FROM pg_event_trigger WHERE evtname ~ '^lockstep_(?!fence)' AND evtenabled = 'A'",
+		len(eventTriggers))
+}
+
+// Need is a table that cannot be published as it is.
+type Need struct {
+	Schema, Name string
+	ID           uint32
+	Impossible   bool // otherwise it needs a full replica identity
+}
+
+// Needs returns the tables that cannot be published as they are, an extension's own among them.
+func Needs(ctx context.Context, conn *pg.Conn) ([]Need, error) {
+	return pg.Rows[Need](ctx, conn, `SELECT nspname, relname, c.oid, need = 'impossible'
+		FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (SELECT `+store.NeedSQL+` OFFSET 0) AS needs(need)
+		WHERE relkind = 'r' AND relpersistence = 'p' AND c.oid >= 16384 AND need <> 'nothing' ORDER BY 1, 2`)
+}
+
+// Publish makes the source ready to stream every table that belongs to the pipeline. It does only what is missing.
+func (s *Source) Publish(ctx context.Context) error {
+	return s.Primary.Use(ctx, func(conn *pg.Conn) error {
+		exists, err := s.Published(ctx, conn)
+		if err == nil && !exists {
+			err = s.createPublication(ctx, conn)
+		}
+		if err == nil {
+			err = s.addTables(ctx, conn)
+		}
+		if err != nil {
+			return fmt.Errorf("publishing the source's tables: %w", err)
+		}
+		return s.awaitReplay(ctx, conn)
+	})
+}
+
+// Published reports whether the pipeline's publication exists.
+func (s *Source) Published(ctx context.Context, conn *pg.Conn) (bool, error) {
+	return pg.Value[bool](ctx, conn, "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1)", s.Publication())
+}
+
+// createPublication prefers FOR ALL TABLES, which streams a new table from its first row. That is safe only with the
+// event triggers, which give a new table a replica identity before anything can update it.
+func (s *Source) createPublication(ctx context.Context, conn *pg.Conn) error {
+	records, err := record(ctx, conn)
+	if err != nil {
+		return err
+	}
+	needs, err := Needs(ctx, conn)
+	if err != nil {
+		return err
+	}
+	create := func(tables string) string {
+		sql := "CREATE PUBLICATION " + change.Quote(s.Publication()) + " FOR " + tables
+		if conn.Major >= 18 {
+			sql += " WITH (publish_generated_columns = stored)"
+		}
+		return sql
+	}
+	all := records && s.Selection.AllTables() && !slices.ContainsFunc(needs, func(n Need) bool { return n.Impossible })
+	if all {
+		if all, err = conn.Allowed(ctx, create("ALL TABLES")); err != nil {
+			return err
+		}
+	}
+	if !all {
+		slog.Info("creating a publication on the source", "name", s.Publication(), "for", "a list of tables")
+		return conn.Run(ctx, create("TABLE lockstep.log"))
+	}
+	for _, need := range needs {
+		if err := fit(ctx, conn, need); err != nil {
+			return err
+		}
+	}
+	slog.Info("creating a publication on the source", "name", s.Publication(), "for", "all tables")
+	return conn.Run(ctx, create("ALL TABLES"))
+}
+
+// record installs the event triggers if this user may.
+func record(ctx context.Context, conn *pg.Conn) (bool, error) {
+	if records, err := Records(ctx, conn); records || err != nil {
+		return records, err
+	}
+	var script strings.Builder
+	for _, t := range eventTriggers {
+		fmt.Fprintf(&script, `DROP EVENT TRIGGER IF EXISTS %[1]s; CREATE EVENT TRIGGER %[1]s ON %s EXECUTE FUNCTION lockstep.%s();
+			ALTER EVENT TRIGGER %[1]s ENABLE ALWAYS;`, t.name, t.event, t.function)
+	}
+	err := conn.Run(ctx, script.String())
+	if pg.Is(err, pg.InsufficientPrivilege) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	slog.Info("created event triggers on the source, to follow schema changes")
+	// The recorder finds a nested command in the call stack, which reads best untranslated.
+	if err := conn.Run(ctx, "ALTER FUNCTION lockstep.on_end() SET lc_messages = 'C'"); !pg.Is(err, pg.InsufficientPrivilege) {
+		return true, err
+	}
+	return true, nil
+}
+
+func fit(ctx context.Context, conn *pg.Conn, need Need) error {
+	name := change.Name{Schema: need.Schema, Name: need.Name}
+	slog.Info("setting REPLICA IDENTITY FULL on the source, for want of a key", "table", name)
+	return conn.Gently(ctx, name, fmt.Sprintf("SELECT lockstep.fit(%d)", need.ID))
+}
+
+// addTables adds one table to a transaction, so that it never holds a lock while it waits for another.
+func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
+	tables, err := s.Tables(ctx, conn)
+	if err != nil {
+		return err
+	}
+	needs, err := Needs(ctx, conn)
+	if err != nil {
+		return err
+	}
+	needy := map[uint32]Need{}
+	for _, need := range needs {
+		needy[need.ID] = need
+	}
+	for _, table := range tables {
+		need, inNeed := needy[table.ID]
+		if table.Kind != change.Ordinary || table.Unlogged || need.Impossible && !table.Published() {
+			continue
+		}
+		if inNeed {
+			err = fit(ctx, conn, need)
+		}
+		if err == nil && !table.Published() && !need.Impossible {
+			err = conn.Gently(ctx, table.FullName(), fmt.Sprintf("ALTER PUBLICATION %s ADD TABLE ONLY %s", change.Quote(s.Publication()), table.Quoted()))
+		}
+		if pg.Is(err, pg.InsufficientPrivilege) {
+			return &change.Stop{Table: table.String(), Cause: "cannot publish a table: " + pg.Explain(err),
+				Remedy: "make this user a member of the role that owns it, or leave it out with --exclude-table"}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Unpublish undoes Publish and drops the pipeline's slots.
+func (s *Source) Unpublish(ctx context.Context) error {
+	if err := s.DropSlots(ctx); err != nil {
+		return err
+	}
+	return s.Primary.Use(ctx, func(conn *pg.Conn) error {
+		if err := conn.Run(ctx, "DROP PUBLICATION IF EXISTS "+change.Quote(s.Publication())); err != nil {
+			return err
+		}
+		others, err := pg.Value[bool](ctx, conn, "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname ^@ 'lockstep')")
+		for i := len(eventTriggers) - 1; i >= 0 && !others && err == nil; i-- {
+			err = conn.Run(ctx, "DROP EVENT TRIGGER IF EXISTS "+eventTriggers[i].name)
+		}
+		if err != nil {
+			return err
+		}
+		return restoreIdentities(ctx, conn)
+	})
+}
+
+// restoreIdentities passes over a table that any publication still has: without an identity, the application's updates
+// to it would fail.
+func restoreIdentities(ctx context.Context, conn *pg.Conn) error {
+	tables, err := pg.Rows[Need](ctx, conn, `SELECT nspname, relname, c.oid, false
+		FROM lockstep.identity JOIN pg_class c ON c.oid = relation JOIN pg_namespace n ON n.oid = relnamespace
+		WHERE (nspname, relname) NOT IN (SELECT schemaname, tablename FROM pg_publication_tables JOIN pg_publication USING (pubname)
+			WHERE pubupdate OR pubdelete)`)
+	for _, table := range tables {
+		name := change.Name{Schema: table.Schema, Name: table.Name}
+		if err := conn.Gently(ctx, name, fmt.Sprintf("SELECT lockstep.unfit(%d)", table.ID)); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+// Drift returns the tables that the pipeline should have but does not, or, where DDL is not recorded, has in another
+// shape. Recorded DDL that the stream has yet to deliver shows here too, until it has.
+func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table) ([]uint32, error) {
+	records, err := Records(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	var suspects []uint32
+	if records { // spare the server from describing tables that cannot have changed unseen
+		var ids, listings []uint32
+		for _, table := range known {
+			if table.Published() || table.Kind != change.Ordinary {
+				ids, listings = append(ids, table.ID), append(listings, table.Listing)
+			}
+		}
+		suspects, err = pg.Values[uint32](ctx, conn, `SELECT oid FROM (
+				SELECT c.oid, CASE WHEN relkind = 'r' THEN coalesce(r.oid, (SELECT oid FROM pg_publication WHERE pubname = $3 AND puballtables)) ELSE 0 END
+				FROM pg_class c LEFT JOIN pg_publication_rel r ON prrelid = c.oid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)
+				WHERE `+pg.TablesSQL+` EXCEPT SELECT unnest($1::oid[]), unnest($2::oid[])) unknown`, ids, listings, s.Publication())
+		if len(suspects) == 0 {
+			return nil, err
+		}
+	}
+	tables, err := conn.Tables(ctx, s.Publication(), suspects...)
+	if err != nil {
+		return nil, err
+	}
+	byID := pg.ByID(known)
+	var drifted, unpublished []uint32
+	for _, table := range tables {
+		switch before := byID[table.ID]; {
+		case before == nil && (table.Published() || s.Selects(table)),
+			before != nil && (table.Listing != before.Listing || !records && !table.Matches(before)):
+			drifted = append(drifted, table.ID)
+		case before != nil && !before.Published() && table.Kind == change.Ordinary && !table.Unlogged:
+			unpublished = append(unpublished, table.ID)
+		}
+	}
+	if len(unpublished) > 0 {
+		unpublished, err = pg.Values[uint32](ctx, conn, "SELECT oid FROM pg_class c WHERE oid = ANY ($1) AND "+store.NeedSQL+" <> 'impossible'", unpublished)
+	}
+	return append(drifted, unpublished...), err
+}

@@ -1,0 +1,77 @@
+// Package postgres reads a PostgreSQL database through a publication and a logical replication slot.
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+)
+
+// Source is one pipeline's view of its source database.
+type Source struct {
+	DB pg.DB
+	// Primary takes the few writes that a source needs. It is DB, unless that is a standby.
+	Primary   pg.DB
+	ID        string
+	Turn      int // how many cutovers came before: each direction has a slot of its own
+	Selection config.Selection
+	Spool     *Spool // nil without one
+	// Origin, once set, is the only WAL that it will read: a URL may lead to another server at any time.
+	Origin Origin
+}
+
+// Publication is the name of the pipeline's publication.
+func (s *Source) Publication() string { return "lockstep_" + s.ID }
+
+// Slot is the name of the pipeline's slot.
+func (s *Source) Slot() string { return fmt.Sprintf("lockstep_%s_%d", s.ID, s.Turn) }
+
+// Selects reports whether the patterns choose a table. A partition goes with the table that it is part of.
+func (s *Source) Selects(table *change.Table) bool {
+	names := append([]change.Name{table.FullName()}, table.Ancestors...)
+	return slices.ContainsFunc(names, func(n change.Name) bool { return s.Selection.Table(n.Schema, n.Name) }) &&
+		!slices.ContainsFunc(names, func(n change.Name) bool { return s.Selection.ExcludesTable(n.Schema, n.Name) })
+}
+
+// Tables returns the tables that belong to the pipeline: those that the patterns choose, and those that they chose
+// under an earlier name and so are still published.
+func (s *Source) Tables(ctx context.Context, conn *pg.Conn) ([]*change.Table, error) {
+	tables, err := conn.Tables(ctx, s.Publication())
+	return slices.DeleteFunc(tables, func(t *change.Table) bool { return !t.Published() && !s.Selects(t) }), err
+}
+
+// markerPrefix marks the logical messages that ask for the position to be stored at once. Anyone can send one, and
+// that is all it does.
+const markerPrefix = "lockstep"
+
+// Mark returns a position that comes after everything committed so far, and that the stream will reach promptly.
+func (s *Source) Mark(ctx context.Context, conn *pg.Conn) (change.LSN, error) {
+	lsn, err := conn.LSN(ctx, `SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+		WHEN set_config('synchronous_commit', 'local', true) <> '' THEN pg_logical_emit_message(true, $1, '') END`, markerPrefix)
+	return lsn, err
+}
+
+// awaitReplay waits until a standby source has replayed what has been written to its primary.
+func (s *Source) awaitReplay(ctx context.Context, primary *pg.Conn) error {
+	return s.DB.Use(ctx, func(conn *pg.Conn) error {
+		if standby, err := pg.Value[bool](ctx, conn, "SELECT pg_is_in_recovery()"); !standby {
+			return err
+		}
+		written, err := s.Mark(ctx, primary)
+		for err == nil {
+			var replayed change.LSN
+			if replayed, err = conn.LSN(ctx, pg.WALEndSQL); replayed >= written {
+				break
+			}
+			if err == nil {
+				err = pg.Sleep(ctx, 20*time.Millisecond)
+			}
+		}
+		return err
+	})
+}

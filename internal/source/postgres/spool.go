@@ -1,0 +1,337 @@
+package postgres
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/klauspost/compress/s2"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+)
+
+// Spool is a folder that takes the slot's changes while the target cannot, so that the source may forget them.
+//
+// It holds segments named FROM-TO.spool, each with the transactions that commit between those positions. A segment is
+// spoolHeader and then an S2 stream, which checksums every block, of the frames that the source sent, with values as
+// text. It gets its name only once it is whole and on disk. A nil Spool is empty.
+type Spool struct {
+	Dir   string
+	Limit int64 // bytes
+
+	user      sync.Mutex // held by the drain or the stream
+	stopDrain atomic.Pointer[context.CancelFunc]
+}
+
+const (
+	spoolHeader  = "lockstep spool 1\n"
+	segmentBytes = 64 << 20 // before compression
+	segmentTime  = time.Second
+)
+
+// ErrSpoolFull means that the spool has reached its limit, and the slot keeps whatever comes after.
+var ErrSpoolFull = errors.New("the spool is full")
+
+type segment struct {
+	path     string
+	from, to change.LSN
+	size     int64
+}
+
+func (sp *Spool) segments() ([]segment, error) {
+	if sp == nil {
+		return nil, nil
+	}
+	entries, err := os.ReadDir(sp.Dir) // sorted by name, and so by position
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var segments []segment
+	for _, entry := range entries {
+		s := segment{path: filepath.Join(sp.Dir, entry.Name())}
+		if _, err := fmt.Sscanf(entry.Name(), "%016X-%016X.spool", &s.from, &s.to); err != nil {
+			continue
+		}
+		if info, err := entry.Info(); err == nil {
+			s.size = info.Size()
+			segments = append(segments, s)
+		}
+	}
+	return segments, err
+}
+
+// take ends any drain, and keeps another from starting until the function that it returns is called.
+func (sp *Spool) take() (release func()) {
+	if sp == nil {
+		return func() {}
+	}
+	for !sp.user.TryLock() {
+		if stop := sp.stopDrain.Load(); stop != nil {
+			(*stop)()
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return sp.user.Unlock
+}
+
+// Reach returns how far the spool can take a target that stands at a position, with no gap.
+func (sp *Spool) Reach(from change.LSN) (change.LSN, error) {
+	segments, err := sp.segments()
+	for _, s := range segments {
+		if s.from <= from && from < s.to {
+			from = s.to
+		}
+	}
+	return from, err
+}
+
+// Size returns the bytes that the spool holds.
+func (sp *Spool) Size() (size int64) {
+	segments, _ := sp.segments()
+	for _, s := range segments {
+		size += s.size
+	}
+	return size
+}
+
+// Clear removes the spool's folder.
+func (sp *Spool) Clear() error {
+	if sp == nil {
+		return nil
+	}
+	defer sp.take()()
+	return os.RemoveAll(sp.Dir)
+}
+
+// discard removes the segments that the target has no more need of.
+func (sp *Spool) discard(durable change.LSN) {
+	segments, _ := sp.segments()
+	for _, s := range segments {
+		if s.to <= durable {
+			_ = os.Remove(s.path) // or else next time
+		}
+	}
+}
+
+// open returns the segment that follows a position, or nil.
+func (sp *Spool) open(from change.LSN) (*input, error) {
+	segments, err := sp.segments()
+	i := slices.IndexFunc(segments, func(s segment) bool { return s.from <= from && from < s.to })
+	if i < 0 {
+		return nil, err
+	}
+	file, err := os.Open(segments[i].path)
+	if err != nil {
+		return nil, err
+	}
+	next := readSegment(file, segments[i].to)
+	return &input{close: func() { _ = file.Close() }, next: func() (frames, error) {
+		run, err := next()
+		if errors.Is(err, errDamaged) { // without the file, the next start finds a gap and reconciles
+			return nil, errors.Join(fmt.Errorf("%s: %w", file.Name(), err), os.Rename(file.Name(), filepath.Join(sp.Dir, "damaged")), pg.ErrRetry)
+		}
+		return run, err
+	}}, nil
+}
+
+var errDamaged = errors.New("the spool file is damaged")
+
+// readSegment returns a reader of a segment's frames, which gives io.EOF only after the one that closes it.
+func readSegment(file io.Reader, to change.LSN) func() (frames, error) {
+	header := make([]byte, len(spoolHeader))
+	_, _ = io.ReadFull(file, header) // a short one does not match
+	reader, closed := &frameReader{from: s2.NewReader(file)}, false
+	return func() (frames, error) {
+		if string(header) != spoolHeader {
+			return nil, fmt.Errorf("%w, or is from a newer Lockstep", errDamaged)
+		}
+		run, err := reader.next()
+		if errors.Is(err, io.EOF) && closed {
+			return nil, io.EOF
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%w (%s)", errDamaged, err.Error())
+		}
+		for rest := run; len(rest) > 0; {
+			tag, body := rest.cut()
+			if tag != copyData {
+				return nil, errDamaged
+			}
+			closed = slices.Equal(body, closingFrame(to))
+		}
+		return run, nil
+	}
+}
+
+// closingFrame is a keepalive, so it also moves the reader to the segment's end.
+func closingFrame(to change.LSN) []byte {
+	return append(binary.BigEndian.AppendUint64([]byte{keepalive}, uint64(to)), make([]byte, 9)...)
+}
+
+// Drain moves the slot's changes into the spool until the context ends, the spool is full or a stream is wanted.
+func (s *Source) Drain(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if !s.Spool.user.TryLock() {
+		return nil
+	}
+	defer s.Spool.user.Unlock()
+	s.Spool.stopDrain.Store(&cancel)
+	var slot *Slot
+	err := s.DB.Use(ctx, func(conn *pg.Conn) (err error) {
+		slot, err = s.ReadSlot(ctx, conn)
+		return err
+	})
+	if err != nil || slot == nil || slot.Confirmed == 0 {
+		return err
+	}
+	from, err := s.Spool.Reach(slot.Confirmed)
+	if err == nil {
+		err = os.MkdirAll(s.Spool.Dir, 0o700)
+	}
+	if err != nil {
+		return err
+	}
+	w, err := s.startAt(ctx, from, true, false)
+	if err != nil {
+		return err
+	}
+	defer w.close()
+	slog.Warn("the WAL budget is running out, so changes go to the spool", "folder", s.Spool.Dir)
+	d := drain{spool: s.Spool, wire: w, position: from, relations: map[uint32][]byte{}}
+	for err == nil {
+		err = d.segment(ctx)
+		if err == nil {
+			w.acknowledge(d.position)
+		}
+		// The slot lets WAL go only at a record that the server writes every 15 seconds, or from 16 on when asked.
+		_ = s.Primary.Use(ctx, func(conn *pg.Conn) error {
+			if conn.Major < 16 || d.written == 0 {
+				return nil
+			}
+			return conn.Run(ctx, "SELECT pg_log_standby_snapshot()")
+		})
+	}
+	return err
+}
+
+type drain struct {
+	spool     *Spool
+	wire      *wire
+	run       frames
+	position  change.LSN
+	written   int               // into the last segment
+	relations map[uint32][]byte // sent once a connection, but needed once a segment
+}
+
+func (d *drain) segment(ctx context.Context) error {
+	file, err := os.OpenFile(filepath.Join(d.spool.Dir, "partial"), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	out := bufio.NewWriter(&limitedWriter{file, d.spool.Limit - d.spool.Size()})
+	_, _ = out.WriteString(spoolHeader) // an error shows at the flush
+	compressed := s2.NewWriter(out, s2.WriterConcurrency(1))
+	from := d.position
+	if err := d.fill(ctx, compressed); err != nil {
+		return err
+	}
+	err = errors.Join(writeFrame(compressed, copyData, closingFrame(d.position)), compressed.Close(), out.Flush(), file.Sync())
+	if err == nil {
+		err = os.Rename(file.Name(), filepath.Join(d.spool.Dir, fmt.Sprintf("%016X-%016X.spool", uint64(from), uint64(d.position))))
+	}
+	if err != nil {
+		return err
+	}
+	folder, err := os.Open(d.spool.Dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// fill writes whole transactions, until there are enough or they have waited long enough.
+func (d *drain) fill(ctx context.Context, out io.Writer) (err error) {
+	from, started, open := d.position, time.Now(), false
+	d.written = 0
+	described := map[uint32]bool{}
+	var m message
+	for open || d.position == from || d.written < segmentBytes && time.Since(started) < segmentTime {
+		if len(d.run) == 0 {
+			if d.run, err = d.wire.take(); err != nil {
+				return err
+			}
+		}
+		if len(d.run) == 0 {
+			if err := pg.Sleep(ctx, 10*time.Millisecond); err != nil {
+				return err
+			}
+			continue
+		}
+		tag, body := d.run.cut()
+		if tag != copyData {
+			if err := endOf(tag, body); err != nil {
+				return err
+			}
+			continue
+		}
+		if len(body) <= walDataHeader {
+			if !open && len(body) == keepaliveSize {
+				d.position = max(d.position, change.LSN(binary.BigEndian.Uint64(body[1:])))
+			}
+			continue
+		}
+		if err := m.decode(body[walDataHeader:]); err != nil {
+			return err
+		}
+		var needs []uint32
+		switch m.tag {
+		case tagBegin:
+			open = true
+		case tagCommit:
+			open, d.position = false, m.end
+		case tagRelation:
+			d.relations[m.relation], described[m.relation] = slices.Clone(body), true
+		case byte(change.Truncate):
+			needs = m.truncated
+		case byte(change.Insert), byte(change.Update), byte(change.Delete):
+			needs = []uint32{m.relation}
+		}
+		for _, id := range needs {
+			if !described[id] {
+				described[id], err = true, errors.Join(err, writeFrame(out, copyData, d.relations[id]))
+			}
+		}
+		if err := errors.Join(err, writeFrame(out, copyData, body)); err != nil {
+			return err
+		}
+		d.written += len(body)
+	}
+	return nil
+}
+
+type limitedWriter struct {
+	to   io.Writer
+	room int64
+}
+
+func (l *limitedWriter) Write(p []byte) (int, error) {
+	if l.room -= int64(len(p)); l.room < 0 {
+		return 0, ErrSpoolFull
+	}
+	return l.to.Write(p)
+}

@@ -1,0 +1,228 @@
+package postgres
+
+import (
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgproto3"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+)
+
+const (
+	readAhead   = 16 << 20 // bytes that may wait for the sink
+	statusEvery = time.Second
+
+	// The first byte of a CopyData frame says what it holds.
+	copyData      = 'd'
+	walData       = 'w'
+	keepalive     = 'k'
+	walDataHeader = 1 + 8 + 8 + 8
+	keepaliveSize = 1 + 8 + 8 + 1
+)
+
+// wire is a replication connection. One goroutine reads ahead and another reports the position, so the server hears
+// from us however long the sink is blocked.
+type wire struct {
+	conn   net.Conn
+	acked  atomic.Uint64
+	report chan struct{}
+	done   chan struct{}
+
+	mu      sync.Mutex
+	room    sync.Cond
+	runs    []frames
+	bytes   int
+	err     error
+	arrived chan struct{}
+}
+
+// dial starts streaming, taking the slot from any process that has lost the pipeline but still has a connection.
+func (s *Source) dial(ctx context.Context, from change.LSN, text bool) (*wire, error) {
+	for attempt := 0; ; attempt++ {
+		w, err := s.startAt(ctx, from, text, true)
+		if !pg.Is(err, pg.ObjectInUse) || attempt == 50 {
+			return w, err
+		}
+		if err := pg.Sleep(ctx, 10*time.Millisecond); err != nil { // time for one that has just hung up
+			return nil, err
+		}
+		if err := s.DB.Use(ctx, func(conn *pg.Conn) error { return s.evict(ctx, conn) }); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// startAt starts streaming. With inProgress set, large transactions arrive before they commit.
+func (s *Source) startAt(ctx context.Context, from change.LSN, text, inProgress bool) (*wire, error) {
+	conn, err := s.replicate(ctx)
+	if err != nil {
+		return nil, err
+	}
+	w, err := start(ctx, conn, fmt.Sprintf(
+		"START_REPLICATION SLOT %s LOGICAL %s (proto_version '2', publication_names '%s', messages 'on', binary '%t', streaming '%t')",
+		s.Slot(), from, s.Publication(), !text, inProgress))
+	return w, lostSlot(err)
+}
+
+// lostSlot makes an error about a missing or invalid slot transient: starting again finds out what happened to it.
+func lostSlot(err error) error {
+	if pg.Is(err, pg.NotInPrerequisite, pg.UndefinedObject) {
+		return fmt.Errorf("%w: %w", err, pg.ErrRetry)
+	}
+	return err
+}
+
+func start(ctx context.Context, conn *pg.Conn, command string) (*wire, error) {
+	err := conn.PgConn().SyncConn(ctx)
+	var hijacked *pgconn.HijackedConn
+	if err == nil {
+		hijacked, err = conn.PgConn().Hijack()
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	w := &wire{conn: hijacked.Conn, report: make(chan struct{}, 1), done: make(chan struct{}), arrived: make(chan struct{}, 1)}
+	w.room.L = &w.mu
+	defer context.AfterFunc(ctx, func() { _ = w.conn.Close() })()
+
+	pacer := &pacer{conn: w.conn, socket: conn.Socket}
+	reader := &frameReader{from: pacer}
+	var run frames
+	for err = writeFrame(w.conn, 'Q', append([]byte(command), 0)); err == nil; {
+		if len(run) == 0 {
+			run, err = reader.next()
+		} else if tag, body := run.cut(); tag == 'W' {
+			go w.read(reader, pacer, run)
+			go w.sendStatus()
+			return w, nil
+		} else {
+			err = endOf(tag, body)
+		}
+	}
+	_ = w.conn.Close()
+	return nil, err
+}
+
+// endOf returns the error that a frame stands for, if it ends the stream.
+func endOf(tag byte, body []byte) error {
+	switch tag {
+	case 'E':
+		var response pgproto3.ErrorResponse
+		if err := response.Decode(body); err != nil {
+			return err
+		}
+		return pgconn.ErrorResponseToPgError(&response)
+	case 'c', 'C':
+		return fmt.Errorf("the source ended the stream: %w", io.EOF)
+	}
+	return nil
+}
+
+func (w *wire) read(reader *frameReader, pacer *pacer, run frames) {
+	var err error
+	for {
+		for rest := run; len(rest) > 0; {
+			switch tag, body := rest.cut(); {
+			case tag == copyData && len(body) == keepaliveSize && body[0] == keepalive && body[keepaliveSize-1] != 0:
+				w.reportNow()
+			case tag == copyData && len(body) > walDataHeader:
+				pacer.observe(body)
+			}
+		}
+		w.mu.Lock()
+		if len(run) > 0 {
+			w.runs, w.bytes = append(w.runs, run), w.bytes+len(run)
+		}
+		if w.err == nil {
+			w.err = err
+		}
+		nudge(w.arrived)
+		for w.bytes > readAhead && w.err == nil {
+			w.room.Wait()
+		}
+		stopped := w.err != nil
+		w.mu.Unlock()
+		if stopped {
+			return
+		}
+		run, err = reader.next()
+	}
+}
+
+// take returns the next run that has arrived, or nil if there is none yet.
+func (w *wire) take() (frames, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.runs) == 0 {
+		return nil, w.err
+	}
+	run := w.runs[0]
+	w.runs[0] = nil
+	w.runs, w.bytes = w.runs[1:], w.bytes-len(run)
+	w.room.Signal()
+	return run, nil
+}
+
+func nudge(signal chan struct{}) {
+	select {
+	case signal <- struct{}{}:
+	default:
+	}
+}
+
+func (w *wire) reportNow() { nudge(w.report) }
+
+func (w *wire) acknowledge(position change.LSN) {
+	if w.acked.Swap(uint64(position)) != uint64(position) {
+		w.reportNow()
+	}
+}
+
+func (w *wire) sendStatus() {
+	defer w.conn.Close()
+	ticker := time.NewTicker(statusEvery)
+	defer ticker.Stop()
+	for last := false; !last; {
+		var wantReply byte // an answer shows that the connection is alive
+		select {
+		case <-ticker.C:
+			wantReply = 1
+		case <-w.report:
+			// A server that is shutting down asks without pause until it has its answer.
+			time.Sleep(time.Millisecond)
+		case <-w.done:
+			last = true
+		}
+		status := append(make([]byte, 0, 40), copyData, 0, 0, 0, 4+1+4*8+1, 'r')
+		for range 3 { // written, flushed and applied
+			status = binary.BigEndian.AppendUint64(status, w.acked.Load())
+		}
+		status = append(binary.BigEndian.AppendUint64(status, uint64(time.Now().UnixMicro()-epoch)), wantReply)
+		if last {
+			status = append(status, 'X', 0, 0, 0, 4)
+		}
+		if _, err := w.conn.Write(status); err != nil {
+			return
+		}
+	}
+}
+
+// close sends the last acknowledgement and hangs up.
+func (w *wire) close() {
+	_ = w.conn.SetWriteDeadline(time.Now().Add(time.Second))
+	close(w.done)
+	w.mu.Lock()
+	w.err = net.ErrClosed
+	w.room.Signal()
+	w.mu.Unlock()
+}

@@ -1,0 +1,160 @@
+// Package sqltext reads just enough of PostgreSQL's SQL to find statements and clauses in it. It knows tokens and
+// brackets, and no grammar, so it is not tied to a version.
+package sqltext
+
+import "strings"
+
+// Kind is a class of token.
+type Kind byte
+
+// The kinds. Comments and white space make no tokens.
+const (
+	Word   Kind = iota // a keyword, or an identifier without quotes
+	Quoted             // an identifier in quotes
+	String
+	Number
+	Symbol
+)
+
+// Token is one piece of a text.
+type Token struct {
+	Kind       Kind
+	Value      string // as the server reads it for a Word or a Quoted; otherwise as written
+	Start, End int    // byte offsets
+	Depth      int    // how many brackets are open around it; a bracket counts as outside itself
+}
+
+// Is reports whether the token is one of these keywords or symbols, which are given in lower case.
+func (t Token) Is(words ...string) bool {
+	for _, word := range words {
+		if t.Value == word && (t.Kind == Word || t.Kind == Symbol) {
+			return true
+		}
+	}
+	return false
+}
+
+// IsName reports whether the token could be an identifier.
+func (t Token) IsName() bool { return t.Kind == Word || t.Kind == Quoted }
+
+// Lex splits text into tokens. With backslashes set, they escape in every string, as under
+// standard_conforming_strings = off. It reports false if the text ends inside a quote or a comment.
+func Lex(text string, backslashes bool) (tokens []Token, whole bool) {
+	depth := 0
+	for start := 0; start < len(text); {
+		rest := text[start:]
+		token := Token{Kind: Symbol, Start: start}
+		size, skip := 1, false
+		switch c := rest[0]; {
+		case strings.IndexByte(" \t\n\r\f\v", c) >= 0:
+			skip = true
+		case strings.HasPrefix(rest, "--"):
+			size, skip = span(rest, func(c byte) bool { return c != '\n' && c != '\r' }), true
+		case strings.HasPrefix(rest, "/*"):
+			size, skip = commentSize(rest), true
+		case c == '\'':
+			token.Kind, size = String, quoteSize(rest, 0, backslashes)
+		case c|0x20 == 'e' && strings.HasPrefix(rest[1:], "'"):
+			token.Kind, size = String, quoteSize(rest, 1, true)
+		case c == '"':
+			token.Kind, size = Quoted, quoteSize(rest, 0, false)
+		case c == '$' && dollarTag(rest) != "":
+			token.Kind, size = String, dollarSize(rest)
+		case isLetter(c):
+			token.Kind, size = Word, span(rest, func(c byte) bool { return isLetter(c) || isDigit(c) || c == '$' })
+		case isDigit(c):
+			token.Kind, size = Number, span(rest, func(c byte) bool { return isDigit(c) || c == '.' || c == '_' })
+		}
+		if size < 0 {
+			return tokens, false
+		}
+		start += size
+		if skip {
+			continue
+		}
+		token.End, token.Value = start, valueOf(token.Kind, rest[:size])
+		if token.Is(")", "]") {
+			depth--
+		}
+		token.Depth = depth
+		if token.Is("(", "[") {
+			depth++
+		}
+		tokens = append(tokens, token)
+	}
+	return tokens, true
+}
+
+func valueOf(kind Kind, text string) string {
+	switch kind {
+	case Word: // the server folds only ASCII letters
+		return strings.Map(func(r rune) rune {
+			if 'A' <= r && r <= 'Z' {
+				return r | 0x20
+			}
+			return r
+		}, text)
+	case Quoted:
+		return strings.ReplaceAll(text[1:len(text)-1], `""`, `"`)
+	default:
+		return text
+	}
+}
+
+func isLetter(c byte) bool { return 'a' <= c|0x20 && c|0x20 <= 'z' || c == '_' || c >= 0x80 }
+func isDigit(c byte) bool  { return '0' <= c && c <= '9' }
+
+func span(text string, inside func(byte) bool) int {
+	size := 0
+	for size < len(text) && inside(text[size]) {
+		size++
+	}
+	return size
+}
+
+// The size functions return -1 for something that does not end.
+
+func quoteSize(text string, open int, backslashes bool) int {
+	quote := text[open]
+	for i := open + 1; i < len(text); i++ {
+		switch {
+		case backslashes && text[i] == '\\', text[i] == quote && i+1 < len(text) && text[i+1] == quote:
+			i++
+		case text[i] == quote:
+			return i + 1
+		}
+	}
+	return -1
+}
+
+func commentSize(text string) int {
+	depth := 0
+	for i := 0; i+1 < len(text); i++ {
+		switch text[i : i+2] {
+		case "/*":
+			depth, i = depth+1, i+1
+		case "*/":
+			if depth, i = depth-1, i+1; depth == 0 {
+				return i + 1
+			}
+		}
+	}
+	return -1
+}
+
+func dollarTag(text string) string {
+	end := 1 + span(text[1:], func(c byte) bool { return isLetter(c) || isDigit(c) })
+	if end == len(text) || text[end] != '$' || isDigit(text[1]) {
+		return ""
+	}
+	return text[:end+1]
+}
+
+func dollarSize(text string) int {
+	tag := dollarTag(text)
+	body := strings.Index(text[len(tag):], tag)
+	if body < 0 {
+		return -1
+	}
+	return body + 2*len(tag)
+}

@@ -1,0 +1,209 @@
+package sqltext
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+)
+
+// Statement is a run of tokens, and the text that their offsets refer to.
+type Statement struct {
+	Tokens []Token
+	text   string
+}
+
+// Parse reads text that holds one statement.
+func Parse(text string) Statement {
+	tokens, _ := Lex(text, false)
+	return Statement{tokens, text}
+}
+
+// Split returns the statements of a query string. It reports false as Lex does.
+func Split(text string, backslashes bool) (statements []Statement, whole bool) {
+	tokens, whole := Lex(text, backslashes)
+	first, blocks := 0, 0 // blocks counts BEGIN ATOMIC and the CASEs within it, all of which END closes
+	for i, token := range tokens {
+		switch {
+		case token.Is("atomic") && i > first && tokens[i-1].Is("begin") && tokens[first].Is("create") && token.Depth == 0,
+			token.Is("case") && blocks > 0 && !tokens[i-1].Is(".", "as"):
+			blocks++
+		case token.Is("end") && blocks > 0 && !tokens[i-1].Is(".", "as"):
+			blocks--
+		case token.Is(";") && token.Depth == 0 && blocks == 0:
+			if i > first {
+				statements = append(statements, Statement{tokens[first:i], text})
+			}
+			first = i + 1
+		}
+	}
+	if first < len(tokens) {
+		statements = append(statements, Statement{tokens[first:], text})
+	}
+	return statements, whole
+}
+
+func (s Statement) String() string { return s.Edit() }
+
+// At returns a token, or an empty symbol past either end.
+func (s Statement) At(i int) Token {
+	if i < 0 || i >= len(s.Tokens) {
+		return Token{Kind: Symbol}
+	}
+	return s.Tokens[i]
+}
+
+// From returns the statement from token i on.
+func (s Statement) From(i int) Statement { return Statement{s.Tokens[min(i, len(s.Tokens)):], s.text} }
+
+// Until returns the statement before token i.
+func (s Statement) Until(i int) Statement { return Statement{s.Tokens[:min(i, len(s.Tokens))], s.text} }
+
+// Starts reports whether the statement begins with these keywords.
+func (s Statement) Starts(words ...string) bool {
+	for i, word := range words {
+		if !s.At(i).Is(word) {
+			return false
+		}
+	}
+	return true
+}
+
+// Skip returns the statement without these keywords, if it begins with them.
+func (s Statement) Skip(words ...string) Statement {
+	if s.Starts(words...) {
+		return s.From(len(words))
+	}
+	return s
+}
+
+// Find returns where these keywords first follow one another outside brackets, or -1.
+func (s Statement) Find(words ...string) int {
+	for i, token := range s.Tokens {
+		if token.Depth == s.Tokens[0].Depth && s.From(i).Starts(words...) {
+			return i
+		}
+	}
+	return -1
+}
+
+// Has reports whether Find finds them.
+func (s Statement) Has(words ...string) bool { return s.Find(words...) >= 0 }
+
+// Mentions reports whether any identifier or keyword, at any depth, is one of these.
+func (s Statement) Mentions(names ...string) bool {
+	return slices.ContainsFunc(s.Tokens, func(t Token) bool { return t.IsName() && slices.Contains(names, t.Value) })
+}
+
+// List splits the statement at the commas outside brackets.
+func (s Statement) List() []Statement {
+	var items []Statement
+	for comma := s.Find(","); comma >= 0; comma = s.Find(",") {
+		items, s = append(items, s.Until(comma)), s.From(comma+1)
+	}
+	return append(items, s)
+}
+
+// Name splits off the name that the statement begins with, which may have dots in it.
+func (s Statement) Name() (name, rest Statement) {
+	end := 1
+	for s.At(end).Is(".") {
+		end += 2
+	}
+	return s.Until(end), s.From(end)
+}
+
+// Close returns the index of the bracket that closes the one at i.
+func (s Statement) Close(i int) int {
+	end := i + 1
+	for end < len(s.Tokens) && s.Tokens[end].Depth > s.At(i).Depth {
+		end++
+	}
+	return end
+}
+
+// Replacement puts other text in the place of some of a statement's tokens.
+type Replacement struct {
+	Of   Statement
+	With string
+}
+
+// Edit returns the statement's text after some replacements, which must not overlap.
+func (s Statement) Edit(replacements ...Replacement) string {
+	if len(s.Tokens) == 0 {
+		return ""
+	}
+	replacements = slices.DeleteFunc(slices.Clone(replacements), func(r Replacement) bool { return len(r.Of.Tokens) == 0 })
+	slices.SortFunc(replacements, func(a, b Replacement) int { return cmp.Compare(a.Of.start(), b.Of.start()) })
+	var text strings.Builder
+	next := s.start()
+	for _, r := range replacements {
+		text.WriteString(s.text[next:r.Of.start()])
+		text.WriteString(r.With)
+		next = r.Of.end()
+	}
+	text.WriteString(s.text[next:s.end()])
+	return text.String()
+}
+
+// Token returns a statement of just token i.
+func (s Statement) Token(i int) Statement { return s.From(i).Until(1) }
+
+func (s Statement) start() int { return s.Tokens[0].Start }
+func (s Statement) end() int   { return s.Tokens[len(s.Tokens)-1].End }
+
+// Redact hides the passwords in SQL, so that it can be shown.
+func Redact(text string) string {
+	s := Parse(text)
+	var secrets []Replacement
+	for i, token := range s.Tokens {
+		before := s.At(i - 1)
+		named := before.IsName() && (strings.Contains(before.Value, "password") || strings.Contains(before.Value, "secret"))
+		if token.Kind == String && (named || before.Is("connection") || strings.Contains(token.Value, "password=")) {
+			secrets = append(secrets, Replacement{s.Token(i), "'***'"})
+		}
+	}
+	return s.Edit(secrets...)
+}
+
+// RoleNames returns the places in a statement that name a role.
+func (s Statement) RoleNames() []int {
+	grants := s.Starts("grant") || s.Starts("revoke") || s.Starts("alter", "default")
+	var places []int
+	for i, token := range s.Tokens {
+		before := s.At(i - 1)
+		switch {
+		case token.Depth > 0:
+		case token.Is("to") && (before.Is("owner") || grants || s.At(1).Is("policy") && !before.Is("rename")),
+			token.Is("from") && grants,
+			token.Is("authorization") && s.At(1).Is("schema"),
+			token.Is("by") && (before.Is("granted") || s.Starts("drop", "owned")),
+			token.Is("role", "user") && before.Is("for") && grants,
+			token.Is("for") && s.From(1).Starts("user", "mapping"):
+			for next := i + 1; s.At(next).IsName(); next += 2 {
+				if places = append(places, next); !s.At(next+1).Is(",") || before.Is("owner") {
+					break
+				}
+			}
+		}
+	}
+	return places
+}
+
+// MapRoles renames the roles that SQL names.
+func MapRoles(text string, roles map[string]string) string {
+	if len(roles) == 0 {
+		return text
+	}
+	statements, _ := Split(text, false)
+	var renames []Replacement
+	for _, s := range statements {
+		for _, i := range s.RoleNames() {
+			if mapped, ok := roles[s.At(i).Value]; ok {
+				renames = append(renames, Replacement{s.Token(i), change.Quote(mapped)})
+			}
+		}
+	}
+	return Parse(text).Edit(renames...)
+}

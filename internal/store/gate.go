@@ -1,0 +1,150 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+)
+
+// Gate says whether an end takes the application's writes. Every table has a statement trigger that calls one
+// function, so opening or shutting a whole database is one catalog update and locks no table.
+type Gate string
+
+// The states of a gate.
+const (
+	Open    Gate = "open"
+	Guarded Gate = "guarded" // refuses writes to rows
+	Fenced  Gate = "fenced"  // refuses DDL too, where event triggers are allowed
+)
+
+// Writer is the setting with which a session passes a gate that is shut.
+var Writer = pg.Settings{"lockstep.writer": "on"}
+
+func gateFunction(id string) string  { return "lockstep." + change.Quote("gate_"+id) + "()" }
+func fenceFunction(id string) string { return "lockstep." + change.Quote("fence_"+id) + "()" }
+
+// GuardName is the name of the pipeline's trigger on each table.
+func GuardName(id string) string { return "lockstep_" + id }
+
+// ErrGateTaken means that another process has set the gate since its End was read. So a cutover that was frozen cannot
+// wake up and open a source that a later one has fenced.
+var ErrGateTaken = errors.New("another process has opened or fenced the database meanwhile")
+
+var thisProcess = NewID()
+
+// SetGate opens or shuts an end. Transactions that have already written are let through to their end; see Writers.
+func SetGate(ctx context.Context, conn *pg.Conn, end *End, gate Gate) error {
+	return conn.Atomically(ctx, func() error {
+		xid, err := pg.Value[string](ctx, conn, `UPDATE lockstep.pipeline SET gate = $2, keeper = $3 WHERE id = $1 AND keeper IN ($3, $4)
+			RETURNING pg_current_xact_id()::text`, end.ID, gate, thisProcess, end.Keeper)
+		if errors.Is(err, pgx.ErrNoRows) {
+			return ErrGateTaken
+		}
+		if err != nil {
+			return err
+		}
+		refusal := ""
+		if gate != Open {
+			message := fmt.Sprintf("this database is read-only because Lockstep keeps it in step with %s; write there", end.PeerLabel)
+			if gate == Fenced {
+				message = fmt.Sprintf("this database is read-only because Lockstep has cut over to %s; write there", end.PeerLabel)
+			}
+			refusal = fmt.Sprintf(`IF pg_catalog.current_setting('lockstep.writer', true) IS DISTINCT FROM 'on'
+				AND (pg_catalog.pg_current_xact_id_if_assigned() < '%s') IS NOT TRUE THEN
+				RAISE read_only_sql_transaction USING MESSAGE = %s, HINT = 'To repair something here by hand: SET lockstep.writer = on';
+				END IF;`, xid, pg.Literal(message))
+		}
+		err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
+			gateFunction(end.ID), pg.Literal("BEGIN "+refusal+" RETURN NULL; END"), fenceFunction(end.ID)))
+		if err == nil && gate == Fenced {
+			err = fenceDDL(ctx, conn, end.ID, refusal)
+		}
+		if err == nil {
+			end.Gate = gate
+		}
+		return err
+	})
+}
+
+func fenceDDL(ctx context.Context, conn *pg.Conn, id, refusal string) error {
+	err := conn.Atomically(ctx, func() error {
+		return conn.Run(ctx, fmt.Sprintf(`CREATE FUNCTION %[1]s RETURNS event_trigger LANGUAGE plpgsql AS %[2]s;
+			CREATE EVENT TRIGGER %[3]s ON ddl_command_start EXECUTE FUNCTION %[1]s; ALTER EVENT TRIGGER %[3]s ENABLE ALWAYS`,
+			fenceFunction(id), pg.Literal("BEGIN IF pg_catalog.current_setting('lockstep.own', true) IS DISTINCT FROM 'on' THEN "+refusal+" END IF; END"),
+			change.Quote("lockstep_fence_"+id)))
+	})
+	if pg.Is(err, pg.InsufficientPrivilege) { // check has said that DDL is neither followed nor fenced
+		return nil
+	}
+	return err
+}
+
+// Guard puts the gate's trigger on those of the tables that lack it.
+func Guard(ctx context.Context, conn *pg.Conn, id string, tables []*change.Table) error {
+	guarded, err := guardedTables(ctx, conn, id, "tgenabled = 'A'")
+	if err != nil {
+		return err
+	}
+	has := make(map[change.Name]bool, len(guarded))
+	for _, name := range guarded {
+		has[name] = true
+	}
+	for _, table := range tables {
+		if table.Kind == change.Materialized || has[table.FullName()] {
+			continue
+		}
+		sql := fmt.Sprintf("SELECT lockstep.guard(%s, %s)", pg.Literal(id), pg.Literal(table.Quoted()))
+		if err := conn.Gently(ctx, table.FullName(), sql); err != nil {
+			return fmt.Errorf("guarding %s on the %s: %w", table, conn.DB.Role, err)
+		}
+	}
+	return nil
+}
+
+// Unguard opens the gate and removes its triggers.
+func Unguard(ctx context.Context, conn *pg.Conn, end *End) error {
+	if err := SetGate(ctx, conn, end, Open); err != nil {
+		return err
+	}
+	guarded, err := guardedTables(ctx, conn, end.ID, "true")
+	for _, table := range guarded {
+		if err := conn.Gently(ctx, table, "DROP TRIGGER "+change.Quote(GuardName(end.ID))+" ON "+table.Quoted()); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func guardedTables(ctx context.Context, conn *pg.Conn, id, condition string) ([]change.Name, error) {
+	return pg.Rows[change.Name](ctx, conn, `SELECT nspname, relname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
+		JOIN pg_namespace n ON n.oid = relnamespace WHERE tgname = $1 AND `+condition, GuardName(id))
+}
+
+// A transaction that writes holds an ID of its own, or the lock of a statement that has yet to write its first row.
+const writersSQL = `
+	SELECT DISTINCT l.virtualtransaction, format('pid %s (%s)', pid, concat_ws(', ', usename, nullif(application_name, ''), state))
+	FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+	WHERE datname = current_database() AND pid <> pg_backend_pid() AND granted AND NOT application_name ^@ 'lockstep'
+		AND backend_type IS DISTINCT FROM 'autovacuum worker'
+		AND (locktype = 'transactionid' OR locktype = 'relation' AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock'))
+	UNION ALL SELECT 'prepared', format('prepared transaction %L', gid) FROM pg_prepared_xacts WHERE database = current_database()`
+
+// Transaction is one that is writing.
+type Transaction struct {
+	ID          string
+	Description string
+}
+
+// Prepared is the ID of every prepared transaction, since one gets a new ID when it is prepared.
+const Prepared = "prepared"
+
+// Writers returns the transactions that are writing to the database. Once a gate is shut and those that Writers then
+// returns have ended, nothing more can commit.
+func Writers(ctx context.Context, conn *pg.Conn) ([]Transaction, error) {
+	return pg.Rows[Transaction](ctx, conn, writersSQL)
+}

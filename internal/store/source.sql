@@ -1,0 +1,326 @@
+-- What a source needs: table shapes, replica identities, and the recording of DDL.
+
+CREATE FUNCTION lockstep.shape(relation oid) RETURNS jsonb LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET datestyle = 'ISO, MDY' SET intervalstyle = postgres SET timezone = 'UTC'
+SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on
+SET quote_all_identifiers = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+  RETURN (SELECT {{shape}} FROM pg_class c WHERE c.oid = relation AND {{tables}});
+END $$;
+
+CREATE FUNCTION lockstep.publications(relation oid) RETURNS SETOF pg_publication LANGUAGE sql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
+  SELECT p FROM pg_publication p, pg_class c
+  WHERE pubname ^@ 'lockstep' AND c.oid = relation AND relkind = 'r' AND relpersistence = 'p'
+    AND (puballtables OR EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = p.oid))
+$$;
+
+-- Gives a table back the replica identity that it had.
+CREATE FUNCTION lockstep.unfit(target oid) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  undo lockstep.identity;
+BEGIN
+  DELETE FROM lockstep.identity WHERE relation = target RETURNING * INTO undo;
+  IF FOUND AND EXISTS (SELECT FROM pg_class WHERE oid = target AND relreplident = 'f') THEN
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', target::regclass, coalesce(
+      (SELECT format('USING INDEX %I', relname) FROM pg_class WHERE oid = undo.index),
+      CASE undo.was WHEN 'n' THEN 'NOTHING' ELSE 'DEFAULT' END));
+  END IF;
+END $$;
+
+-- Makes a table safe to publish. PostgreSQL refuses the application's updates to a published table that has no
+-- usable replica identity, so it gets one, or else leaves Lockstep's publications.
+CREATE FUNCTION lockstep.fit(target oid) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  need text;
+  publication pg_publication;
+BEGIN
+  IF EXISTS (SELECT FROM lockstep.identity, pg_class c WHERE relation = target AND c.oid = target
+             AND (relreplident <> 'f' OR was = 'd' AND {{has_key}})) THEN
+    PERFORM lockstep.unfit(target); -- it has gained a key, or its owner has chosen another identity
+  END IF;
+  SELECT {{need}} INTO need FROM pg_class c WHERE c.oid = target;
+  IF need = 'full' THEN
+    INSERT INTO lockstep.identity
+    SELECT oid, relreplident, (SELECT indexrelid FROM pg_index WHERE indrelid = target AND indisreplident)
+    FROM pg_class WHERE oid = target;
+    EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target::regclass);
+  ELSIF need = 'impossible' THEN
+    FOR publication IN SELECT * FROM lockstep.publications(target) LOOP
+      IF publication.puballtables THEN
+        -- This kind can leave nothing out, so it becomes a list.
+        EXECUTE format('DROP PUBLICATION %I', publication.pubname);
+        EXECUTE format('CREATE PUBLICATION %I FOR TABLE %s WITH (publish_generated_columns = stored)', publication.pubname,
+          (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') FROM pg_class c
+           WHERE c.oid = 'lockstep.log'::regclass
+              OR relkind = 'r' AND relpersistence = 'p' AND {{tables}} AND {{need}} = 'nothing'));
+      ELSE
+        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication.pubname, target::regclass);
+      END IF;
+    END LOOP;
+    PERFORM lockstep.unfit(target);
+  END IF;
+END $$;
+
+-- What is in the log is run on the target, so not even pg_write_all_data may add to it.
+CREATE FUNCTION lockstep.refuse_forgery() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = TG_RELID), 'USAGE') THEN
+    RAISE insufficient_privilege USING MESSAGE = 'only Lockstep may write to lockstep.log';
+  END IF;
+  RETURN NULL;
+END $$;
+CREATE TRIGGER lockstep_log BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON lockstep.log EXECUTE FUNCTION lockstep.refuse_forgery();
+ALTER TABLE lockstep.log ENABLE ALWAYS TRIGGER lockstep_log;
+
+-- The event triggers hand notes to one another in transaction-local settings, which a savepoint undoes together with
+-- the DDL itself.
+CREATE FUNCTION lockstep.note(name text) RETURNS text LANGUAGE sql STABLE
+RETURN coalesce(pg_catalog.current_setting('lockstep.' OPERATOR(pg_catalog.||) name, true), '');
+
+-- The commands in an extension's script are part of the one that runs it.
+CREATE FUNCTION lockstep.on_extension() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM set_config('lockstep.extensions', concat(current_setting('lockstep.extensions', true), '+'), true);
+END $$;
+
+CREATE FUNCTION lockstep.on_rewrite() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM set_config('lockstep.rewritten',
+    concat(current_setting('lockstep.rewritten', true), ' ', pg_event_trigger_table_rewrite_oid()), true);
+END $$;
+
+CREATE FUNCTION lockstep.on_drop() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF coalesce(current_setting('lockstep.busy', true), '') = '' THEN
+    PERFORM set_config('lockstep.dropped', jsonb_agg(jsonb_build_object(
+      'type', object_type, 'id', objid::bigint, 'identity', object_identity, 'original', original, 'names', address_names,
+      'temporary', is_temporary OR address_names[1] ^@ 'pg_temp'))::text, true)
+    FROM pg_event_trigger_dropped_objects()
+    WHERE original OR object_type IN ('table', 'materialized view', 'table column', 'table constraint', 'index', 'trigger', 'rule');
+  END IF;
+END $$;
+
+-- Runs as the user, just before on_end, which could not see the user's role or search path for itself.
+-- It names everything in full, as it cannot have a search path of its own.
+CREATE FUNCTION lockstep.on_end_as_user() RETURNS event_trigger LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM pg_catalog.set_config('lockstep.role', current_user, true),
+          pg_catalog.set_config('lockstep.search_path', pg_catalog.current_setting('search_path'), true);
+END $$;
+
+-- Counts the DDL commands that one query string has run so far. The count has to outlive a ROLLBACK inside the
+-- string, so it is kept in currval, which belongs to the session and is never undone.
+CREATE FUNCTION lockstep.count_command(counter regclass, query bigint) RETURNS int LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  last bigint := 0;
+BEGIN
+  BEGIN
+    last := currval(counter);
+  EXCEPTION WHEN object_not_in_prerequisite_state THEN NULL;
+  END;
+  RETURN setval(counter, CASE WHEN last >> 22 = query THEN last ELSE query << 22 END + 1) & 4194303;
+END $$;
+
+-- The tables whose definition a command may have changed.
+CREATE FUNCTION lockstep.affected(commands jsonb, dropped jsonb, detached boolean) RETURNS oid[] LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
+DECLARE
+  direct oid[] := '{}';
+  item record;
+BEGIN
+  FOR item IN SELECT * FROM jsonb_to_recordset(commands) AS (class regclass, id oid, type text, tag text) LOOP
+    direct := direct || CASE
+      WHEN item.type = 'index' THEN ARRAY(SELECT indrelid FROM pg_index WHERE indexrelid = item.id)
+      WHEN item.type = 'composite type' THEN
+        ARRAY(SELECT objid FROM pg_depend WHERE refclassid = 'pg_type'::regclass AND classid = 'pg_class'::regclass
+              AND refobjid = (SELECT reltype FROM pg_class WHERE oid = item.id))
+      WHEN item.class = 'pg_class'::regclass THEN ARRAY[item.id]
+      WHEN item.type = 'table constraint' THEN ARRAY(SELECT conrelid FROM pg_constraint WHERE oid = item.id)
+      WHEN item.type = 'trigger' THEN ARRAY(SELECT tgrelid FROM pg_trigger WHERE oid = item.id)
+      WHEN item.type = 'rule' THEN ARRAY(SELECT ev_class FROM pg_rewrite WHERE oid = item.id)
+      WHEN item.type = 'policy' THEN ARRAY(SELECT polrelid FROM pg_policy WHERE oid = item.id)
+      WHEN item.tag IN ('ALTER SCHEMA', 'CREATE EXTENSION', 'ALTER EXTENSION') THEN
+        ARRAY(SELECT objid FROM pg_depend WHERE refclassid = item.class AND refobjid = item.id AND classid = 'pg_class'::regclass)
+    END;
+  END LOOP;
+  FOR item IN SELECT * FROM jsonb_to_recordset(dropped) AS (type text, id oid, names text[], temporary boolean) WHERE NOT temporary LOOP
+    direct := direct || CASE
+      WHEN item.type = 'table column' THEN ARRAY[item.id]
+      WHEN item.type IN ('table constraint', 'trigger', 'rule') THEN ARRAY[to_regclass(format('%I.%I', item.names[1], item.names[2]))::oid]
+    END;
+  END LOOP;
+  IF dropped @> '[{"type": "index", "temporary": false}]' THEN
+    direct := direct || ARRAY(SELECT c.oid FROM pg_class c WHERE relreplident = 'i'
+                              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisreplident));
+  END IF;
+  IF detached THEN -- no longer a child, but still locked
+    direct := direct || ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock');
+  END IF;
+  RETURN ARRAY(
+    WITH RECURSIVE family(id) AS (
+      SELECT unnest(direct) UNION SELECT unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = id)) FROM family)
+    SELECT id FROM family WHERE id = ANY (direct)
+      -- Of thousands of partitions, only those that this transaction has touched.
+      OR (SELECT age(xmin) <= 0 FROM pg_class WHERE oid = id)
+      OR (SELECT bool_or(age(xmin) <= 0) FROM pg_attribute WHERE attrelid = id AND attnum > 0)
+      OR (SELECT bool_or(age(xmin) <= 0) FROM pg_constraint WHERE conrelid = id)
+      OR (SELECT bool_or(age(xmin) <= 0) FROM pg_index WHERE indrelid = id)
+      OR (SELECT bool_or(age(xmin) <= 0) FROM pg_trigger WHERE tgrelid = id));
+END $$;
+
+-- What only some commands need recorded besides their text and the shapes of their tables.
+CREATE FUNCTION lockstep.particulars(tag text, query text, commands jsonb, tables oid[], detached boolean) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET datestyle = 'ISO, MDY' SET intervalstyle = postgres
+SET extra_float_digits = 3 AS $$
+DECLARE
+  found jsonb := '{}';
+  subject oid := commands -> 0 ->> 'id';
+  rewritten oid[] := string_to_array(trim(lockstep.note('rewritten')), ' ');
+  sequence record;
+  state jsonb;
+BEGIN
+  IF rewritten && tables THEN
+    PERFORM set_config('lockstep.rewritten', array_to_string(ARRAY(SELECT unnest(rewritten) EXCEPT SELECT unnest(tables)), ' '), true);
+    found := found || jsonb_build_object(
+      'rewritten', ARRAY(SELECT id::bigint FROM unnest(rewritten) id WHERE id = ANY (tables)),
+      -- Functions that could give another answer on the target. The stable ones that are let through depend only on
+      -- settings that are recorded.
+      'unsteady', ARRAY(SELECT DISTINCT proname FROM pg_proc WHERE provolatile <> 'i' AND strpos(lower(query), lower(proname)) > 0
+        AND NOT (provolatile = 's' AND oid < 16384 AND proname ~
+          '^(to_(json|char|date|timestamp|number)|jsonb?_|date|time|extract|concat|format$|array_to|length|convert|row_to_json|numeric|text|quote_)')));
+  END IF;
+  IF pg_my_temp_schema() <> 0 AND tag IN ('CREATE TABLE', 'GRANT', 'REVOKE') THEN
+    found := found || jsonb_build_object('temporary', ARRAY(SELECT relname FROM pg_class WHERE relnamespace = pg_my_temp_schema()));
+  END IF;
+  IF tag IN ('CREATE TABLE AS', 'SELECT INTO') OR tag = 'CREATE TABLE' AND found ? 'temporary' THEN
+    found := found || jsonb_build_object(
+      'options', (SELECT reloptions FROM pg_class WHERE oid = tables[1]),
+      'completion', ARRAY(
+        SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))
+        FROM pg_constraint WHERE conrelid = tables[1] AND contype <> 'n'
+        UNION ALL SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = tables[1]
+          AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND conrelid = indrelid)));
+  ELSIF tag = 'CREATE INDEX' THEN
+    found := found || jsonb_build_object('index', (
+      SELECT jsonb_build_object('table', indrelid::bigint, 'definition', pg_get_indexdef(indexrelid),
+        'name', jsonb_build_object('schema', nspname, 'name', relname))
+      FROM pg_index JOIN pg_class c ON c.oid = indexrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE indexrelid = subject));
+  ELSIF detached THEN
+    found := found || jsonb_build_object('checks', (
+      SELECT jsonb_agg(jsonb_build_object('name', conname, 'definition', pg_get_constraintdef(k.oid),
+        'table', jsonb_build_object('schema', nspname, 'name', relname)))
+      FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
+      WHERE conrelid = ANY (tables) AND contype = 'c'));
+  END IF;
+  IF tag IN ('ALTER SEQUENCE', 'ALTER TABLE') THEN
+    FOR sequence IN SELECT nspname, relname FROM jsonb_to_recordset(commands) AS command(id oid, type text), pg_class c, pg_namespace n
+                    WHERE type = 'sequence' AND c.oid = command.id AND n.oid = relnamespace LOOP
+      EXECUTE format('SELECT jsonb_build_object(''value'', last_value, ''called'', is_called) FROM %I.%I',
+        sequence.nspname, sequence.relname) INTO state;
+      found := found || jsonb_build_object('sequences', coalesce(found -> 'sequences', '[]') ||
+        (state || jsonb_build_object('name', jsonb_build_object('schema', sequence.nspname, 'name', sequence.relname))));
+    END LOOP;
+  END IF;
+  RETURN found;
+END $$;
+
+-- Records one DDL command in the log, inside the user's own transaction.
+CREATE FUNCTION lockstep.on_end() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  author text := lockstep.note('role');
+  path text := lockstep.note('search_path');
+  dropped jsonb;
+  context text;
+  query text;
+  nested boolean;
+  key bigint;
+  ordinal int;
+  commands jsonb;
+  detached boolean;
+  tables oid[];
+  subject oid;
+  body jsonb;
+BEGIN
+  IF lockstep.note('busy') <> '' THEN
+    RETURN;
+  END IF;
+  IF TG_TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN
+    PERFORM set_config('lockstep.extensions', substr(lockstep.note('extensions'), 2), true);
+  END IF;
+  IF lockstep.note('extensions') <> '' THEN
+    RETURN;
+  END IF;
+
+  -- The first line of the context is this function. Anything after it is a routine that ran the command.
+  GET DIAGNOSTICS context = PG_CONTEXT;
+  nested := strpos(context, E'\n') > 0;
+  query := CASE WHEN nested THEN substr(context, strpos(context, E'\n') + 1) ELSE current_query() END;
+  key := hashtextextended(query COLLATE "C", (date_part('epoch', statement_timestamp()) * 1e6)::bigint) & 1099511627775;
+  IF TG_TAG NOT IN ('SELECT INTO', 'REINDEX') THEN
+    ordinal := lockstep.count_command(CASE WHEN nested THEN 'lockstep.inner_count' ELSE 'lockstep.outer_count' END::regclass, key);
+  END IF;
+
+  BEGIN
+    dropped := coalesce(nullif(lockstep.note('dropped'), ''), '[]');
+    PERFORM set_config('lockstep.dropped', '', true);
+    SELECT coalesce(jsonb_agg(jsonb_build_object('class', classid::regclass, 'id', objid::bigint, 'type', object_type,
+      'tag', command_tag, 'schema', schema_name)), '[]') INTO commands
+    FROM pg_event_trigger_ddl_commands()
+    WHERE coalesce(schema_name, '') NOT IN ('pg_temp', 'lockstep') AND coalesce(object_identity, '') !~ ' on pg_temp(_\d+)?\.';
+    IF commands = '[]' AND NOT dropped @> '[{"temporary": false}]' AND TG_TAG <> 'DROP OWNED' OR TG_TAG = 'REINDEX' THEN
+      RETURN;
+    END IF;
+
+    detached := TG_TAG = 'ALTER TABLE' AND length(query) < 10000 AND query ~* 'detach\s+partition.*(concurrently|finalize)';
+    tables := ARRAY(SELECT id FROM unnest(lockstep.affected(commands, dropped, detached)) id
+                    WHERE (SELECT relkind IN ('r', 'p', 'm') FROM pg_class WHERE oid = id));
+    IF dropped <> '[]' THEN
+      DELETE FROM lockstep.identity WHERE relation IN (SELECT id FROM jsonb_to_recordset(dropped) AS (id oid))
+        AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
+    END IF;
+    IF TG_TAG = 'ALTER TABLE' AND EXISTS (SELECT FROM lockstep.identity WHERE relation = tables[1])
+       AND query ~* 'replica\s+identity\s+full' AND lockstep.note('own') <> 'on' THEN
+      DELETE FROM lockstep.identity WHERE relation = tables[1]; -- now the user's own choice
+    END IF;
+    PERFORM set_config('lockstep.busy', 'on', true);
+    FOREACH subject IN ARRAY tables LOOP
+      IF EXISTS (SELECT FROM lockstep.publications(subject)) THEN
+        PERFORM lockstep.fit(subject);
+      END IF;
+    END LOOP;
+    PERFORM set_config('lockstep.busy', '', true);
+    IF lockstep.note('own') = 'on' THEN
+      RETURN;
+    END IF;
+
+    body := lockstep.particulars(TG_TAG, query, commands, tables, detached) || jsonb_build_object(
+      'commands', commands,
+      'dropped', (SELECT jsonb_agg(item) FROM jsonb_array_elements(dropped) item
+                  WHERE item ->> 'type' NOT IN ('table', 'materialized view') -- the note is not proof that it is gone
+                     OR NOT EXISTS (SELECT FROM pg_class WHERE oid = (item ->> 'id')::oid)),
+      'tables', (SELECT jsonb_agg(shape) FROM unnest(tables) id, lockstep.shape(id) shape WHERE shape IS NOT NULL));
+  EXCEPTION WHEN OTHERS THEN
+    -- The user's command must not fail for Lockstep's sake. The pipeline stops here instead.
+    body := jsonb_build_object('problem', SQLERRM);
+  END;
+
+  body := body || jsonb_build_object('version', 1, 'key', key, 'ordinal', ordinal, 'nested', nested, 'role', author,
+    'superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = author),
+    'settings', (SELECT jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', path) FROM unnest(ARRAY[
+      'datestyle', 'intervalstyle', 'timezone', 'standard_conforming_strings', 'array_nulls', 'xmloption', 'bytea_output',
+      'extra_float_digits', 'transform_null_equals', 'default_tablespace', 'default_table_access_method',
+      'default_text_search_config']) name));
+  -- A migration may send a thousand commands in one string, which need be stored only once.
+  IF lockstep.note('logged') <> key::text THEN
+    PERFORM set_config('lockstep.logged', key::text, true);
+    body := body || jsonb_build_object('query', query);
+    IF query ^@ 'SQL function "' THEN
+      body := body || jsonb_build_object('bodies', ARRAY(
+        SELECT prosrc FROM pg_proc WHERE proname = substring(query FROM '^SQL function "(.*?)" statement')::name));
+    END IF;
+  END IF;
+  INSERT INTO lockstep.log (tag, body) VALUES (TG_TAG, body::text);
+END $$;

@@ -1,0 +1,105 @@
+-- Both ends get the same tables, because a cutover can turn a pipeline around.
+CREATE SCHEMA lockstep;
+COMMENT ON SCHEMA lockstep IS 'Replication state. Remove it with: lockstep drop';
+
+CREATE TABLE lockstep.format (version int PRIMARY KEY);
+
+-- This end of a pipeline.
+CREATE TABLE lockstep.pipeline (
+  id text PRIMARY KEY,
+  name text NOT NULL,
+  home boolean NOT NULL,              -- this end was the source at first
+  peer_system text NOT NULL,
+  peer_database oid NOT NULL,
+  peer_label text NOT NULL,
+  selection jsonb NOT NULL,
+  wal_budget bigint NOT NULL DEFAULT 0,
+  gate text NOT NULL DEFAULT 'open',  -- open, guarded or fenced
+  keeper text NOT NULL DEFAULT '',    -- the process that last set the gate
+  witness pg_lsn NOT NULL DEFAULT '0/0', -- as a source: how far its target is known to have come
+  dropped boolean NOT NULL DEFAULT false -- only the fence is left
+);
+
+-- As a source: the schema changes, and the replica identities to restore.
+CREATE TABLE lockstep.log (
+  id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+  at timestamptz NOT NULL DEFAULT now(),
+  tag text NOT NULL,
+  body text NOT NULL
+);
+CREATE TABLE lockstep.identity (relation oid PRIMARY KEY, was "char" NOT NULL, index oid);
+CREATE SEQUENCE lockstep.outer_count;
+CREATE SEQUENCE lockstep.inner_count;
+
+-- As a target: everything below.
+CREATE TABLE lockstep.follower (
+  pipeline text PRIMARY KEY,
+  turn int NOT NULL,                        -- how many cutovers came before
+  copied boolean NOT NULL DEFAULT false,    -- the first copy is complete
+  adopt boolean NOT NULL DEFAULT false,     -- rows that were here before may be replaced
+  finished boolean NOT NULL DEFAULT false,  -- cut over
+  settled boolean NOT NULL DEFAULT false,   -- and tidied up afterwards
+  system text NOT NULL DEFAULT '',          -- whose WAL the position is in
+  timeline int NOT NULL DEFAULT 0,
+  witness pg_lsn NOT NULL DEFAULT '0/0',
+  unguarded boolean NOT NULL DEFAULT false, -- a guard was found to have been off
+  recopies int NOT NULL DEFAULT 0,
+  verified_at timestamptz,
+  requested pg_lsn NOT NULL DEFAULT '0/0',  -- someone waits for the tables that cannot be streamed to reach this
+  polled pg_lsn NOT NULL DEFAULT '0/0',     -- and they have reached this
+  own_objects oid[] NOT NULL DEFAULT '{}',  -- large objects that were here before
+  stop jsonb,
+  trouble text NOT NULL DEFAULT '',         -- the last error, whether or not it stopped the pipeline
+  trouble_at timestamptz
+);
+
+-- Apart from the follower's row because every commit updates it.
+CREATE TABLE lockstep.position (
+  pipeline text PRIMARY KEY,
+  lsn pg_lsn NOT NULL DEFAULT '0/0',
+  epoch bigint NOT NULL DEFAULT 0,          -- rises whenever a process takes the pipeline over
+  as_of timestamptz                         -- the source's time at the position
+) WITH (fillfactor = 10);
+
+CREATE TABLE lockstep.member (
+  pipeline text,
+  id oid,                                   -- on the source
+  shape jsonb NOT NULL,
+  state text NOT NULL,                      -- waiting, copying, indexing or ready
+  reason text NOT NULL DEFAULT '',          -- why it is being copied again
+  kept boolean NOT NULL DEFAULT false,      -- the table was here before, and is used as it is
+  bytes bigint NOT NULL DEFAULT 0,
+  guard text NOT NULL DEFAULT '',           -- the version of its guard trigger's catalog row
+  PRIMARY KEY (pipeline, id)
+);
+
+-- Page ranges of a source table's file that have been copied.
+CREATE TABLE lockstep.chunk (
+  pipeline text, member oid, first_page bigint, end_page bigint NOT NULL, file oid NOT NULL, bytes bigint NOT NULL,
+  PRIMARY KEY (pipeline, member, first_page)
+);
+
+-- Objects that were created from the source's schema.
+CREATE TABLE lockstep.restored (pipeline text, ordinal int, entry jsonb NOT NULL, PRIMARY KEY (pipeline, ordinal));
+
+-- Schema changes that have been dealt with.
+CREATE TABLE lockstep.history (
+  pipeline text, command bigint, at timestamptz NOT NULL DEFAULT now(), statement text NOT NULL,
+  PRIMARY KEY (pipeline, command)
+);
+
+-- What a person chose to pass over: one schema change, or else the rows of one transaction.
+CREATE TABLE lockstep.skipped (
+  pipeline text, lsn pg_lsn, command bigint, at timestamptz NOT NULL DEFAULT now(), stop jsonb NOT NULL,
+  PRIMARY KEY (pipeline, lsn, command)
+);
+
+CREATE TABLE lockstep.pending_index (pipeline text, command bigint, index jsonb NOT NULL, PRIMARY KEY (pipeline, command));
+
+-- Triggers, rules, row security and foreign keys that are off until the cutover, and how to put each back.
+CREATE TABLE lockstep.held (
+  relation regclass, kind text, name name, referenced regclass, restore text NOT NULL, comment text,
+  valid boolean NOT NULL DEFAULT false,
+  released oid,                             -- a foreign key that is back, but has yet to be validated
+  PRIMARY KEY (relation, kind, name)
+);

@@ -1,0 +1,181 @@
+-- What a target needs: the guard, holding back what would act on applied rows, and running users' code as those users.
+
+-- Raises an error unless the caller is the latest process to have taken the pipeline over.
+CREATE FUNCTION lockstep.assert_epoch(id text, mine bigint) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF NOT EXISTS (SELECT FROM lockstep.position WHERE pipeline = id AND epoch = mine FOR SHARE) THEN
+    RAISE serialization_failure USING MESSAGE = 'another process has taken the pipeline over';
+  END IF;
+END $$;
+
+-- Puts a pipeline's guard trigger on a table, and returns the version of its catalog row.
+CREATE FUNCTION lockstep.guard(id text, target regclass) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  name name := 'lockstep_' || id;
+  enabled "char" := (SELECT tgenabled FROM pg_trigger WHERE tgrelid = target AND tgname = name);
+BEGIN
+  IF enabled IS NULL THEN
+    EXECUTE format('CREATE TRIGGER %I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION lockstep.%I()',
+      name, target, 'gate_' || id);
+  END IF;
+  IF enabled IS DISTINCT FROM 'A' THEN
+    EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER %I', target, name);
+  END IF;
+  RETURN (SELECT xmin::text FROM pg_trigger WHERE tgrelid = target AND tgname = name);
+END $$;
+
+-- The types that a table's values are made of.
+CREATE FUNCTION lockstep.types(target regclass) RETURNS SETOF oid LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+  RETURN QUERY WITH RECURSIVE used(id) AS (
+    SELECT atttypid FROM pg_attribute WHERE attrelid = target AND attnum > 0 AND NOT attisdropped
+    UNION SELECT unnest((SELECT ARRAY[typbasetype, typelem]
+      || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)
+      || ARRAY(SELECT rngsubtype FROM pg_range WHERE id IN (rngtypid, rngmultitypid)) FROM pg_type WHERE oid = id)) FROM used)
+  SELECT id FROM used WHERE id <> 0;
+END $$;
+
+CREATE FUNCTION lockstep.base_type(id oid) RETURNS oid LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN coalesce((SELECT lockstep.base_type(typbasetype) FROM pg_type WHERE oid = id AND typtype = 'd'), id);
+END $$;
+
+-- Whether writing a row could run code that the table's owner chose: in a check, an index, a generated column, a
+-- partition key or a type. pg_depend does not list built-in functions, so this reads the expressions themselves.
+CREATE FUNCTION lockstep.runs_code(target regclass) RETURNS boolean LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  types oid[] := ARRAY(SELECT id FROM lockstep.types(target) id WHERE id >= 16384);
+  trees text := (SELECT string_agg(tree, ' ') FROM (
+    SELECT conbin::text FROM pg_constraint WHERE conrelid = target
+    UNION ALL SELECT conbin::text FROM pg_constraint WHERE contypid = ANY (types)
+    UNION ALL SELECT concat(indexprs, indpred) FROM pg_index WHERE indrelid = target
+    UNION ALL SELECT adbin::text FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
+      WHERE adrelid = target AND attgenerated <> ''
+    UNION ALL SELECT partexprs::text FROM pg_partitioned_table WHERE partrelid IN (SELECT relid FROM pg_partition_ancestors(target))
+  ) AS expressions(tree));
+  functions oid[] := ARRAY(
+    SELECT id[1]::oid FROM regexp_matches(trees, ':(?:op)?funcid (\d+)', 'g') id
+    UNION SELECT castfunc FROM pg_cast WHERE castsource = 'text'::regtype AND casttarget = ANY (types)
+    UNION SELECT rngsubdiff FROM pg_range WHERE rngtypid = ANY (types));
+BEGIN
+  RETURN coalesce(trees ~ '\{COERCE(TODOMAIN|VIAIO) ' AND trees ~ ':resulttype \d{5}', false) OR EXISTS (
+    SELECT FROM pg_proc WHERE oid = ANY (functions)
+    AND NOT (provolatile = 'i' AND (oid < 16384 OR prolang IN (12, 13))) -- internal, or C
+    AND NOT (provolatile = 's' AND oid < 16384 AND proname ~ '^(now$|timestamp|date|concat|textanycat|anytextcat)'));
+END $$;
+
+-- Runs a statement with a role's privileges and no others, and returns the number of rows that it changed. SET ROLE
+-- would not do, because the statement could undo it. The statement sees the arguments as $1.
+CREATE FUNCTION lockstep.run_as(who text, statement text, settings jsonb, arguments text[]) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+  owner oid := quote_ident(who)::regrole;
+  sandbox text := 'pg_temp.lockstep_as_' || owner;
+  grantee text;
+  changed bigint;
+BEGIN
+  -- Its owner's code may have altered the function since it was made.
+  IF NOT EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc(sandbox) AND prosecdef AND proowner = owner) THEN
+    EXECUTE format('DROP FUNCTION IF EXISTS %s', sandbox);
+    EXECUTE format($create$
+      CREATE FUNCTION %s(statement text, settings jsonb, arguments text[]) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER AS $body$
+      DECLARE
+        changed pg_catalog.int8;
+      BEGIN
+        PERFORM pg_catalog.set_config(key, value, true) FROM pg_catalog.jsonb_each_text(settings);
+        EXECUTE statement USING arguments;
+        GET DIAGNOSTICS changed = ROW_COUNT;
+        SET CONSTRAINTS ALL IMMEDIATE; -- or deferred triggers would run at the commit, as the caller
+        RETURN changed;
+      END $body$ $create$, sandbox);
+    FOR grantee IN SELECT 'PUBLIC' UNION SELECT a.grantee::regrole::text FROM pg_proc, aclexplode(proacl) a
+                   WHERE oid = to_regproc(sandbox) AND a.grantee NOT IN (0, proowner) LOOP
+      EXECUTE format('REVOKE ALL ON FUNCTION %s FROM %s', sandbox, grantee);
+    END LOOP;
+    EXECUTE format('ALTER FUNCTION %s OWNER TO %I', sandbox, who);
+  END IF;
+  EXECUTE format('SELECT %s($1, $2, $3)', sandbox) INTO changed USING statement, settings, arguments;
+  -- Whatever the statement left in the session would act later, with the caller's privileges.
+  RESET ALL;
+  IF EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) THEN
+    RAISE insufficient_privilege USING MESSAGE = format('code of role %I left a prepared statement or cursor in Lockstep''s session', who);
+  END IF;
+  IF current_setting('server_version_num')::int >= 170000 THEN
+    SET transaction_timeout = 0;
+  END IF;
+  RETURN changed;
+END $$;
+
+-- Turns off whatever on a table would act again on rows that the source has already dealt with.
+CREATE FUNCTION lockstep.hold(target regclass) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+  replica boolean := current_setting('session_replication_role') = 'replica';
+  firing "char"[] := CASE WHEN replica THEN '{A,R}' ELSE '{A,O}' END;
+  leaf boolean := (SELECT relkind = 'r' FROM pg_class WHERE oid = target);
+  item record;
+BEGIN
+  FOR item IN
+    SELECT 'TRIGGER' AS kind, tgname AS name, tgenabled AS was FROM pg_trigger
+    WHERE leaf AND tgrelid = target AND tgenabled = ANY (firing) AND NOT tgname ^@ 'lockstep' AND (NOT tgisinternal OR tgfoid >= 16384)
+    UNION ALL SELECT 'RULE', rulename, ev_enabled FROM pg_rewrite WHERE leaf AND ev_class = target AND ev_enabled = ANY (firing)
+  LOOP
+    INSERT INTO lockstep.held (relation, kind, name, restore) VALUES (target, item.kind, item.name,
+      format('ENABLE %s %s %I', CASE item.was WHEN 'A' THEN 'ALWAYS' WHEN 'R' THEN 'REPLICA' END, item.kind, item.name))
+    ON CONFLICT DO NOTHING;
+    EXECUTE format('ALTER TABLE ONLY %s DISABLE %s %I', target, item.kind, item.name);
+  END LOOP;
+
+  IF (SELECT relforcerowsecurity AND leaf FROM pg_class WHERE oid = target) THEN
+    IF NOT (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user) OR lockstep.runs_code(target) THEN
+      INSERT INTO lockstep.held (relation, kind, name, restore) VALUES (target, 'ROW SECURITY', '', 'FORCE ROW LEVEL SECURITY')
+      ON CONFLICT DO NOTHING;
+      EXECUTE format('ALTER TABLE ONLY %s NO FORCE ROW LEVEL SECURITY', target);
+    END IF;
+  END IF;
+
+  -- Only a superuser may disable a foreign key's triggers, so the key itself has to go.
+  FOR item IN SELECT * FROM pg_constraint WHERE NOT replica AND contype = 'f' AND conparentid = 0
+              AND (target IN (conrelid, confrelid) OR oid IN (SELECT released FROM lockstep.held)) LOOP
+    WITH earlier AS (DELETE FROM lockstep.held WHERE released = item.oid RETURNING valid)
+    SELECT item.convalidated OR coalesce(bool_or(valid), false) INTO item.convalidated FROM earlier;
+    INSERT INTO lockstep.held (relation, kind, name, referenced, restore, comment, valid)
+    VALUES (item.conrelid, 'FK CONSTRAINT', item.conname, item.confrelid,
+      format('ADD CONSTRAINT %I %s', item.conname, regexp_replace(pg_get_constraintdef(item.oid), ' NOT VALID$', '')),
+      obj_description(item.oid, 'pg_constraint'), item.convalidated)
+    ON CONFLICT DO NOTHING;
+    EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', item.conrelid::regclass, item.conname);
+  END LOOP;
+END $$;
+
+-- Puts back what hold turned off on these tables. Foreign keys come back unvalidated, which takes no time.
+CREATE FUNCTION lockstep.release(targets regclass[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  item record;
+BEGIN
+  FOR item IN WITH gone AS (
+      DELETE FROM lockstep.held WHERE released IS NULL AND (relation = ANY (targets) OR referenced = ANY (targets)) RETURNING *)
+    SELECT gone.*, relkind FROM gone JOIN pg_class ON oid = relation
+  LOOP
+    IF item.kind <> 'FK CONSTRAINT' THEN
+      EXECUTE format('ALTER TABLE ONLY %s %s', item.relation, item.restore);
+      CONTINUE;
+    END IF;
+    EXECUTE format('ALTER TABLE %s %s %s', item.relation, item.restore,
+      CASE WHEN item.relkind = 'r' OR current_setting('server_version_num')::int >= 180000 THEN 'NOT VALID' END);
+    EXECUTE format('COMMENT ON CONSTRAINT %I ON %s IS %L', item.name, item.relation, item.comment);
+    INSERT INTO lockstep.held (relation, kind, name, restore, valid, released)
+    SELECT conrelid, item.kind, conname, '', item.valid, oid FROM pg_constraint WHERE conrelid = item.relation AND conname = item.name;
+  END LOOP;
+END $$;
+
+-- Makes a table ready to follow: guarded against other writers, with nothing that would act on applied rows.
+CREATE FUNCTION lockstep.follow(pipeline_id text, member_id oid, target regclass) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  version text := lockstep.guard(pipeline_id, target);
+BEGIN
+  PERFORM lockstep.hold(target);
+  UPDATE lockstep.member SET guard = version WHERE pipeline = pipeline_id AND id = member_id AND guard <> version;
+END $$;
