@@ -22,7 +22,10 @@ const (
 
 // expectedRecopies lists the cases whose changes cannot be replayed, with how
 // many tables each must copy again. Every other case must need none.
-var expectedRecopies = map[string]int{}
+var expectedRecopies = map[string]int{
+	"ddl-volatile-defaults": 3, // filled, gains_key and rekeyed get random values
+	"unlogged-tables":       3, // warming, fast_load and lapsing become logged
+}
 
 func TestCases(t *testing.T) {
 	t.Parallel()

@@ -10,6 +10,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/schema"
 	"lockstep/internal/store"
 )
 
@@ -257,6 +258,9 @@ func (c *cutover) syncOutsideStream(ctx context.Context, final bool) error {
 		}
 		if final {
 			return persist(ctx, func() error { return e.sequences.Finish(ctx, leader, c.to.conn) })
+		}
+		if err := schema.CopyClustering(ctx, leader, c.to.conn); err != nil {
+			return err
 		}
 		return persist(ctx, func() error { return e.sequences.Sync(ctx, leader, c.to.conn) })
 	})

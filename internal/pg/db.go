@@ -142,10 +142,10 @@ func (db DB) Primary() DB {
 // Conn is one connection. Like pgx's, it serves one goroutine at a time.
 type Conn struct {
 	*pgx.Conn
-	DB     DB
-	Major  int
-	Socket net.Conn // beneath TLS, for tuning only
+	DB    DB
+	Major int
 
+	socket  *socket
 	address string // which of the URL's hosts answered
 }
 
@@ -175,7 +175,7 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 	}
 	socket.process.Store(raw.PgConn().PID())
 	go socket.watch(db)
-	conn := &Conn{Conn: raw, DB: db, Socket: socket.Conn, address: address}
+	conn := &Conn{Conn: raw, DB: db, socket: socket, address: address}
 	_, _ = fmt.Sscanf(raw.PgConn().ParameterStatus("server_version"), "%d", &conn.Major)
 	if conn.Major >= 17 { // older servers would refuse the name at start-up
 		if err := conn.Run(ctx, "SET transaction_timeout = 0"); err != nil {

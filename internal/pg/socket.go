@@ -6,6 +6,7 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -30,6 +31,7 @@ type socket struct {
 	reading      atomic.Int32
 	writing      atomic.Int32
 	progress     atomic.Uint64
+	pause        atomic.Int64 // nanoseconds
 	halfOpen     atomic.Bool
 	closed       chan struct{}
 	closing      sync.Once
@@ -40,12 +42,34 @@ func newSocket(raw net.Conn, replication bool) *socket {
 }
 
 func (s *socket) Read(p []byte) (int, error) {
+	if pause := s.pause.Load(); pause > 0 && s.dry() {
+		time.Sleep(time.Duration(pause))
+	}
 	s.reading.Add(1)
 	n, err := s.Conn.Read(p)
 	s.reading.Add(-1)
 	s.progress.Add(1)
 	return n, s.explain(err)
 }
+
+// dry reports whether a read would block.
+func (s *socket) dry() (dry bool) {
+	if conn, ok := s.Conn.(syscall.Conn); ok {
+		if raw, err := conn.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) {
+				_, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK)
+				dry = errors.Is(err, syscall.EAGAIN)
+			})
+		}
+	}
+	return dry
+}
+
+// Pace makes the connection pause whenever it has read all that has arrived. It works beneath TLS.
+func (c *Conn) Pace(pause time.Duration) { c.socket.pause.Store(int64(pause)) }
+
+// Abort ends the connection at once. Any goroutine may call it.
+func (c *Conn) Abort() { _ = c.socket.Close() }
 
 // Write goes in slices, so that a large one over a slow link shows progress.
 func (s *socket) Write(p []byte) (written int, err error) {

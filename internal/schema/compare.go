@@ -58,6 +58,9 @@ func outline(e *Entry) []string {
 	var parts []string
 	statements, _ := sqltext.Split(e.SQL, false)
 	for _, s := range statements {
+		if s.Has("cluster", "on") { // CopyClustering sees to it
+			continue
+		}
 		open := s.Find("(")
 		if e.Kind != "TABLE" || !s.Starts("create") || open < 0 {
 			parts = append(parts, bare(s, e.Kind))

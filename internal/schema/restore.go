@@ -213,3 +213,17 @@ func Tighten(source, target *change.Table) (statements []string) {
 	}
 	return statements
 }
+
+// CopyClustering marks the indexes that tables were last clustered on. CLUSTER itself fires no event trigger.
+func CopyClustering(ctx context.Context, source, target *pg.Conn) error {
+	indexes, err := pg.Values[string](ctx, source, "SELECT indexrelid::regclass::text FROM pg_index WHERE indisclustered AND indrelid >= 16384")
+	if err != nil {
+		return err
+	}
+	statements, err := pg.Values[string](ctx, target, `SELECT format('ALTER TABLE %s CLUSTER ON %I', indrelid::regclass, relname)
+		FROM unnest($1::text[]) name, pg_index JOIN pg_class ON oid = indexrelid WHERE oid = to_regclass(name) AND NOT indisclustered`, indexes)
+	for i := 0; i < len(statements) && err == nil; i++ {
+		err = try(ctx, target, statements[i])
+	}
+	return err
+}

@@ -139,7 +139,7 @@ func (f *flight) write(data []byte) {
 
 // watch ends the connection if the context ends, until the function that it returns is called.
 func (f *flight) watch() func() bool {
-	return context.AfterFunc(f.ctx, func() { _ = f.conn.Socket.Close() })
+	return context.AfterFunc(f.ctx, f.conn.Abort)
 }
 
 // land waits for the answers, and returns the first error of the flight.

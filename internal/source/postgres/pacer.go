@@ -2,47 +2,43 @@ package postgres
 
 import (
 	"encoding/binary"
-	"net"
-	"os"
-	"strconv"
 	"time"
+
+	"lockstep/internal/pg"
 )
 
+// The server sends each message by itself. A reader that is always ready turns every one into a TCP segment and a
+// wake-up, which costs the server more than decoding does. If the reader pauses whenever the socket runs dry, the
+// server's kernel joins messages up and a backlog is read more than twice as fast. That is worth its delay only when
+// the stream is behind already.
+//
+// Shrinking the receive buffer gains no more, and below one segment it stalls the connection.
+const (
+	pause        = 10 * time.Millisecond
+	behindAfter  = 10 * pause
+	longAfter    = 2000 // messages in one transaction
+	largeMessage = 2048 // bytes, on average: these are cheap enough to send one by one
+)
+
+// pacer turns the pauses on and off by what the stream carries.
 type pacer struct {
-	conn, socket net.Conn
-	behind       bool
-	since        int // messages since the last commit
-	small        bool
+	conn     *pg.Conn
+	behind   bool
+	size     int // a moving average of the messages'
+	messages int // since the last transaction began
 }
 
-var expBuf, _ = strconv.Atoi(os.Getenv("XBUF"))
-var expPause, _ = time.ParseDuration(os.Getenv("XPAUSE"))
-
+// observe takes the body of a frame of WAL data.
 func (p *pacer) observe(body []byte) {
 	message := body[walDataHeader:]
-	p.since++
-	switch {
-	case message[0] == tagBegin && len(message) >= 17:
-		sent, committed := int64(binary.BigEndian.Uint64(body[17:])), int64(binary.BigEndian.Uint64(message[9:]))
-		p.behind, p.since = sent-committed > 100_000, 0
-	case p.since > 2000:
-		p.behind = true
+	p.size += (len(message) - p.size) / 16
+	if p.messages++; message[0] == tagBegin && len(message) >= 17 { // both times are by the server's clock
+		sent, committed := binary.BigEndian.Uint64(body[17:]), binary.BigEndian.Uint64(message[9:])
+		p.behind, p.messages = int64(sent-committed) > behindAfter.Microseconds(), 0
 	}
-}
-
-func (p *pacer) Read(into []byte) (int, error) {
-	if p.behind && expPause > 0 {
-		if !p.small && expBuf > 0 {
-			p.small = true
-			_ = p.socket.(*net.TCPConn).SetReadBuffer(expBuf)
-		}
-		_ = p.conn.SetReadDeadline(time.Now().Add(50 * time.Microsecond))
-		n, err := p.conn.Read(into)
-		_ = p.conn.SetReadDeadline(time.Time{})
-		if n > 0 || !os.IsTimeout(err) {
-			return n, err
-		}
-		time.Sleep(expPause)
+	if (p.behind || p.messages > longAfter) && p.size < largeMessage {
+		p.conn.Pace(pause)
+	} else {
+		p.conn.Pace(0)
 	}
-	return p.conn.Read(into)
 }

@@ -95,14 +95,13 @@ func start(ctx context.Context, conn *pg.Conn, command string) (*wire, error) {
 	w.room.L = &w.mu
 	defer context.AfterFunc(ctx, func() { _ = w.conn.Close() })()
 
-	pacer := &pacer{conn: w.conn, socket: conn.Socket}
-	reader := &frameReader{from: pacer}
+	reader := &frameReader{from: w.conn}
 	var run frames
 	for err = writeFrame(w.conn, 'Q', append([]byte(command), 0)); err == nil; {
 		if len(run) == 0 {
 			run, err = reader.next()
 		} else if tag, body := run.cut(); tag == 'W' {
-			go w.read(reader, pacer, run)
+			go w.read(reader, &pacer{conn: conn}, run)
 			go w.sendStatus()
 			return w, nil
 		} else {
