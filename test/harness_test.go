@@ -83,17 +83,47 @@ func (p *Pipeline) Wait() {
 	p.Must("wait", "--timeout", "60s")
 }
 
+// Status is what `lockstep status --json` prints.
+type Status struct {
+	Phase                    string
+	Running, Ready, Reversed bool
+	Position                 string
+	Recopies                 *int
+	LagBytes                 int64 `json:"lag_bytes"`
+	Retained                 int64 `json:"retained_wal_bytes"`
+	Budget                   int64 `json:"wal_budget_bytes"`
+	BudgetLeft               int64 `json:"wal_budget_left_bytes"`
+	Spooled                  int64 `json:"spooled_bytes"`
+	SlotLost                 bool  `json:"slot_lost"`
+	Indexes                  int   `json:"indexes_building"`
+	Tables                   []struct {
+		Name, State string
+		Bytes       int64
+		Copied      int64 `json:"copied_bytes"`
+	}
+	Stop      *struct{ Table, Key, Statement, Position, Cause, Remedy string }
+	Skipped   []struct{ Table, Statement string }
+	LastError string `json:"last_error"`
+	Notes     []string
+}
+
+// Status is empty while there is no pipeline.
+func (p *Pipeline) Status() (status Status) {
+	p.t.Helper()
+	if result := p.Call("status", "--json"); result.Stdout != "" {
+		must(p.t, json.Unmarshal([]byte(result.Stdout), &status))
+	}
+	return status
+}
+
 // Recopies returns how often the pipeline has had to copy a table again.
 func (p *Pipeline) Recopies() int {
 	p.t.Helper()
-	result := p.Must("status", "--json")
-	var status struct {
-		Recopies *int `json:"recopies"`
+	recopies := p.Status().Recopies
+	if recopies == nil {
+		p.t.Fatal("status has no count of recopies")
 	}
-	if err := json.Unmarshal([]byte(result.Stdout), &status); err != nil || status.Recopies == nil {
-		p.t.Fatalf("status has no integer \"recopies\" (%v): %s", err, result)
-	}
-	return *status.Recopies
+	return *recopies
 }
 
 // SameRows fails the test unless the logged tables hold the same rows on both ends.
