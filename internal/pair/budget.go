@@ -101,24 +101,45 @@ func measure(slot *source.Slot, budget int64, position change.LSN, asOf *time.Ti
 	return w
 }
 
+// sender returns the side that has the slot and its record, even if the other side cannot be reached; or else nil.
+func (l *link) sender() (*side, *store.End) {
+	switch orphans := l.orphans(); {
+	case l.from.end != nil && l.to.end.Following():
+		return l.from, l.from.end
+	case l.away.conn == nil && len(orphans) == 1 && orphans[0].Gate == store.Open:
+		return l.home, orphans[0]
+	case l.home.conn == nil && l.away.end != nil && l.away.end.Gate == store.Open:
+		return l.away, l.away.end
+	}
+	return nil, nil
+}
+
+// unattendedWAL returns what the source alone can tell while the target is away, or nil.
+func (l *link) unattendedWAL(ctx context.Context) *WAL {
+	s, end := l.sender()
+	if end == nil {
+		return nil
+	}
+	src := l.sourceOf(s, end.ID, end.NextTurn())
+	slot, err := src.ReadSlot(ctx, s.conn)
+	if err != nil || slot == nil {
+		return nil
+	}
+	wal := measure(slot, cmp.Or(int64(l.WALBudget), end.WALBudget), 0, nil, src.Spool)
+	return &wal
+}
+
 // spoolAlone starts a goroutine that drains the slot into the spool whenever the budget is low and nothing reads the
 // slot. It needs only the source, and outlives each attempt to run.
 func (r *runner) spoolAlone(ctx context.Context, l *link) {
 	if r.Spool == "" {
 		return
 	}
-	var src *source.Source
-	var end *store.End
-	switch orphans := l.orphans(); {
-	case l.from.end != nil && l.to.end.Following():
-		src, end = l.stream(), l.from.end
-	case l.away.conn == nil && len(orphans) == 1 && orphans[0].Gate == store.Open:
-		src, end = l.sourceOf(l.home, orphans[0].ID, orphans[0].NextTurn()), orphans[0]
-	case l.home.conn == nil && l.away.end != nil && l.away.end.Gate == store.Open:
-		src, end = l.sourceOf(l.away, l.away.end.ID, l.away.end.NextTurn()), l.away.end
-	default:
+	s, end := l.sender()
+	if end == nil {
 		return
 	}
+	src := l.sourceOf(s, end.ID, end.NextTurn())
 	if r.spooled == src.Slot() {
 		return
 	}

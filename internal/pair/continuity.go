@@ -43,11 +43,19 @@ func (e *engine) proveContinuity(ctx context.Context) error {
 	if e.from.Standby && history.System == f.System && f.Position > history.End {
 		return fmt.Errorf("the standby has yet to replay as far as the target has come: %w", pg.ErrRetry)
 	}
+	if e.from.end != nil { // the source's witness was read before the target's, and must not be the older for that
+		if e.from.end.Witness, err = e.from.conn.LSN(ctx, "SELECT witness FROM lockstep.pipeline WHERE id = $1", e.id()); err != nil {
+			return err
+		}
+	}
 	if reason := e.divergence(history); reason != "" {
 		return &change.Stop{Position: f.Position, Cause: "the source is not the history that the target has followed: " + reason,
 			Remedy: "the target may hold changes that the source has lost, so save what you need from it; then lockstep resync makes it equal to this source"}
 	}
 	e.source.Origin = history.Origin
+	if err := e.vetSpool(ctx, history); err != nil {
+		return err
+	}
 	if f.System != history.System || f.Timeline != history.Timeline {
 		if err := store.Update(ctx, e.to.conn, e.id(), "system = $2, timeline = $3, witness = '0/0'", history.System, history.Timeline); err != nil {
 			return err
@@ -73,13 +81,56 @@ func (e *engine) proveContinuity(ctx context.Context) error {
 	return e.sink.Abandon(ctx, gap)
 }
 
+// vetSpool clears a spool that has changes which the source has since lost, and the target has yet to take.
+func (e *engine) vetSpool(ctx context.Context, history source.History) error {
+	f := e.follower()
+	reach, err := e.source.Spool.Reach(f.Position)
+	if err != nil || reach == f.Position {
+		return err
+	}
+	if history.End, err = e.from.conn.LSN(ctx, pg.WALEndSQL); err != nil { // a drain may be under way
+		return err
+	}
+	if history.Excludes(source.Origin{System: f.System, Timeline: f.Timeline}, reach) == "" {
+		return nil
+	}
+	slog.Warn("discarding the spool, which goes further than the source's history", "spool_ends_at", reach)
+	return e.source.Spool.Clear()
+}
+
+// witness leaves a mark on the source, and then a note of that mark on the target. A source that later lacks the mark
+// has gone back in time. It comes before anything is applied, and then again after each second's changes.
+func (l *link) witness(ctx context.Context) error {
+	if l.from.Standby {
+		return nil
+	}
+	// A process that wakes from a freeze must lower neither.
+	mark, err := pg.Value[string](ctx, l.from.conn, `UPDATE lockstep.pipeline SET witness = greatest(witness + 1, pg_current_wal_insert_lsn())
+		WHERE id = $1 AND set_config('synchronous_commit', 'local', true) <> '' RETURNING witness::text`, l.id())
+	if err != nil {
+		return err
+	}
+	return store.Update(ctx, l.to.conn, l.id(), "witness = greatest(witness, $2::text::pg_lsn)", mark)
+}
+
+var errUnsealed = fmt.Errorf("the publication on the source has been dropped or altered: %w", pg.ErrRetry)
+
+// checkSeal is for a pipeline that is streaming, since the server goes on with whatever is left of a publication.
+func (l *link) checkSeal(ctx context.Context) error {
+	sealed, err := l.stream().Sealed(ctx, l.from.conn)
+	if err == nil && !sealed {
+		return errUnsealed
+	}
+	return err
+}
+
 // gap says why the stream cannot go on from the target's position and how to prevent that, or returns "".
 func (e *engine) gap(ctx context.Context) (reason, prevention string, err error) {
 	slot, err := e.source.ReadSlot(ctx, e.from.conn)
 	if err != nil {
 		return "", "", err
 	}
-	published, err := e.source.Published(ctx, e.from.conn)
+	sealed, err := e.source.Sealed(ctx, e.from.conn)
 	if err != nil {
 		return "", "", err
 	}
@@ -99,8 +150,8 @@ func (e *engine) gap(ctx context.Context) (reason, prevention string, err error)
 			"set hot_standby_feedback = on and primary_slot_name on the standby", nil
 	case slot.Lost():
 		return "the slot was invalidated because its WAL was removed", "raise max_slot_wal_keep_size, or give --spool", nil
-	case !published:
-		return "the publication was dropped", "leave " + e.source.Publication() + " in place", nil
+	case !sealed:
+		return "the publication was dropped or altered", "leave " + e.source.Publication() + " as it is", nil
 	case slot.Confirmed > reach:
 		return fmt.Sprintf("the slot is at %s and the target only at %s: the target was restored or failed over, or a spool is missing", slot.Confirmed, reach),
 			"replicate the target synchronously, and keep --spool the same", nil

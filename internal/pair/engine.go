@@ -31,6 +31,9 @@ type engine struct {
 	objects   reconcile.LargeObjects
 }
 
+// lastWords bounds what is still attempted on a server when the pipeline is ending.
+const lastWords = 2 * time.Second
+
 // errFinished means that the pipeline has been cut over.
 var errFinished = errors.New("the pipeline has been cut over, and Lockstep writes no more to the new primary")
 
@@ -101,6 +104,9 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 		err = e.proveContinuity(ctx)
 	}
 	if err == nil {
+		err = l.witness(ctx)
+	}
+	if err == nil {
 		err = e.clearLeftovers(ctx)
 	}
 	if err == nil && l.follower().Stop != nil {
@@ -115,6 +121,13 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 
 func (e *engine) close() {
 	e.sink.Close()
+	if !e.sink.Started() {
+		ctx, cancel := context.WithTimeout(context.Background(), lastWords)
+		defer cancel()
+		if err := e.source.UndoRestart(ctx); err != nil {
+			slog.Warn("the slot of the unfinished copy stays until the next lockstep run or lockstep drop", "error", err)
+		}
+	}
 	e.lease.Release()
 }
 
@@ -178,7 +191,7 @@ func (l *link) noteTrouble(err error) {
 	if l.to.end == nil || l.to.conn == nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	ctx, cancel := context.WithTimeout(context.Background(), lastWords)
 	defer cancel()
 	stop, _ := errors.AsType[*change.Stop](err)
 	if stop == nil && !pg.Transient(err) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -23,7 +24,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 	pause.InitialInterval, pause.MaxInterval = 100*time.Millisecond, 2*time.Second
 	defer r.stopSpooling()
 	for {
-		started := time.Now()
+		started, position := time.Now(), r.position
 		err := r.once(ctx)
 		switch {
 		case ctx.Err() != nil:
@@ -43,7 +44,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 		case !r.known && !errors.Is(err, pg.ErrRetry) || !pg.Transient(err):
 			return err
 		}
-		if time.Since(started) > 10*time.Second {
+		if time.Since(started) > 10*time.Second || r.position != position {
 			pause.Reset()
 		}
 		r.complain(err)
@@ -62,11 +63,13 @@ type runner struct {
 	// known is set once either database has shown a record of the pipeline. Until then, a failure to connect is more
 	// likely a wrong URL than an outage.
 	known      bool
-	started    bool // both have
+	started    bool       // both have
+	position   change.LSN // at the last start
 	complaint  string
 	complained time.Time
-	spooled    string // the slot that is being watched for the spool
-	spooling   func() // stops that
+	warned     time.Time // of the WAL budget
+	spooled    string    // the slot that is being watched for the spool
+	spooling   func()    // stops that
 }
 
 // complain logs an error when it is new, and then twice a minute.
@@ -90,12 +93,19 @@ func (r *runner) once(ctx context.Context) error {
 	defer l.close()
 	if err != nil {
 		r.known = r.known || l.away.end != nil || len(l.orphans()) > 0
+		if pg.Is(err, pg.UndefinedTable, pg.UnknownSchema) && r.started { // a drop is under way
+			return fmt.Errorf("%w: %w", err, pg.ErrRetry)
+		}
 		r.spoolAlone(ctx, l)
+		if wal := l.unattendedWAL(ctx); wal != nil && wal.Low() && time.Since(r.warned) > reportEvery {
+			slog.Warn("the WAL budget is running out", "wal", wal.String())
+			r.warned = time.Now()
+		}
 		return err
 	}
 	if l.away.end == nil {
 		if r.started {
-			return ErrNoPipeline
+			return l.whyGone(ctx)
 		}
 		if err := l.create(ctx, false); err != nil {
 			return err
@@ -105,18 +115,39 @@ func (r *runner) once(ctx context.Context) error {
 	if err := l.adoptSettings(ctx); err != nil {
 		return err
 	}
-	r.spoolAlone(ctx, l)
+	// Whoever has the pipeline would find a gap where a process that stands by had spooled.
+	if held, _ := store.Held(ctx, l.to.conn, l.id()); held {
+		r.stopSpooling()
+	} else {
+		r.spoolAlone(ctx, l)
+	}
 	err = r.serve(ctx, l)
+	if errors.Is(err, ErrNoPipeline) {
+		return l.whyGone(ctx)
+	}
 	if ctx.Err() == nil && !errors.Is(err, errCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
 		l.noteTrouble(err)
 	}
 	return err
 }
 
+// whyGone tells a drop, which empties the source first, from a target that has lost the pipeline's record.
+func (l *link) whyGone(ctx context.Context) error {
+	if err := l.read(ctx); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(l.orphans(), func(e *store.End) bool { return !e.Dropped }) {
+		return &change.Stop{Cause: "the target no longer knows of the pipeline, as after a restore from a backup, and the source still keeps WAL for it",
+			Remedy: "lockstep drop; then lockstep resync sets it up again with the rows that the target has"}
+	}
+	return ErrNoPipeline
+}
+
 func (r *runner) serve(ctx context.Context, l *link) error {
 	if l.finished() {
 		return errFinished
 	}
+	whole := ctx
 	group, ctx := errgroup.WithContext(ctx)
 	if r.untilCaughtUp { // which another process may bring about
 		group.Go(func() error {
@@ -133,16 +164,9 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		}
 		defer e.close()
 		slog.Info("running", "from", l.from.db.Label, "to", l.to.db.Label, "position", l.follower().Position)
-		r.complaint = ""
-		e.Errands = make(chan func(context.Context) error, 1)
-		upkeep := newUpkeep(e)
-		tasks, tasksCtx := errgroup.WithContext(ctx)
-		tasks.Go(func() error { return e.Run(tasksCtx) })
-		tasks.Go(func() error { return upkeep.run(tasksCtx) })
-		if err := tasks.Wait(); ctx.Err() == nil {
-			return err
-		}
-		return context.Cause(ctx)
+		r.complaint, r.position = "", l.follower().Position
+		r.spoolAlone(whole, l)
+		return e.keepUp(ctx)
 	})
 	err := group.Wait()
 	if errors.Is(err, errCaughtUp) {
@@ -150,6 +174,29 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		if syncErr != nil && !errors.Is(syncErr, errFinished) {
 			return syncErr
 		}
+	}
+	return err
+}
+
+// keepUp runs the pipeline, and the upkeep beside it.
+func (e *engine) keepUp(ctx context.Context) error {
+	e.Errands = make(chan func(context.Context) error, 1)
+	tasks, tasksCtx := errgroup.WithContext(ctx)
+	tasks.Go(func() error { return e.Run(tasksCtx) })
+	tasks.Go(func() error { return newUpkeep(e).run(tasksCtx) })
+	err := tasks.Wait()
+	if ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	if pg.Transient(err) || !e.sink.Started() {
+		return err
+	}
+	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastWords)
+	defer cancel()
+	_ = e.witness(last) // or else the one before will have to do
+	// What an altered publication left out can make a later change fail before the upkeep has noticed.
+	if ctx.Err() == nil && errors.Is(e.checkSeal(last), errUnsealed) {
+		return errUnsealed
 	}
 	return err
 }

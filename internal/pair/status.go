@@ -2,6 +2,7 @@ package pair
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"lockstep/internal/change"
@@ -103,6 +104,9 @@ func (m *Monitor) Status(ctx context.Context) (status Status, err error) {
 	l := m.link
 	switch {
 	case l.to.end == nil && outage != nil:
+		if wal := l.unattendedWAL(ctx); wal != nil {
+			outage = fmt.Errorf("%w\nWAL on the source: %s", outage, wal)
+		}
 		return status, outage
 	case l.to.end == nil:
 		return status, ErrNoPipeline

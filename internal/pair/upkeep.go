@@ -20,14 +20,14 @@ const (
 	// With very many tables or sequences a round takes longer, and is spaced out to this share of the time.
 	upkeepShare = 20
 	pollEvery   = time.Minute
+	firstReport = 3 * time.Second
 	reportEvery = 30 * time.Second
 	pruneEvery  = time.Hour
 	// stalledAfter is how long the target may take nothing, with the WAL budget running out, before the spool takes over.
 	stalledAfter = 10 * time.Second
 )
 
-// upkeep is what `run` does beside the stream. It has connections of its own, and as the source ends those when it
-// shuts down, the stream then hangs up too, even if the target is blocked.
+// upkeep is what `run` does beside the stream. It has connections of its own.
 type upkeep struct {
 	engine  *engine
 	link    *link // its own
@@ -39,13 +39,14 @@ type upkeep struct {
 	suspectedAt         change.LSN
 	witnessed           change.LSN
 	position            change.LSN
+	low                 bool // the WAL budget was
 	moved               time.Time
 	polled, told, prune time.Time
 }
 
 func newUpkeep(e *engine) *upkeep {
 	now := time.Now()
-	return &upkeep{engine: e, moved: now, polled: now, told: now}
+	return &upkeep{engine: e, moved: now, polled: now, told: now.Add(firstReport - reportEvery)}
 }
 
 func (u *upkeep) run(ctx context.Context) (err error) {
@@ -72,7 +73,7 @@ func (u *upkeep) round(ctx context.Context) error {
 	if err := u.watchWAL(ctx); err != nil || l.follower().Position == 0 {
 		return err
 	}
-	for _, step := range []func(context.Context) error{u.witness, u.followPromotion, u.readMembers, u.watchTables, u.pruneLogs} {
+	for _, step := range []func(context.Context) error{l.checkSeal, u.witnessWrites, u.followPromotion, u.readMembers, u.watchTables, u.pruneLogs} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -95,7 +96,7 @@ func (u *upkeep) watchWAL(ctx context.Context) error {
 	if wal.Low() && l.Spool != "" && time.Since(u.moved) > stalledAfter {
 		return fmt.Errorf("the target takes nothing and the WAL budget is running out: %w", errStalled)
 	}
-	if time.Since(u.told) >= reportEvery {
+	if time.Since(u.told) >= reportEvery || wal.Low() && !u.low {
 		level := slog.LevelInfo
 		if wal.Low() {
 			level = slog.LevelWarn
@@ -103,28 +104,23 @@ func (u *upkeep) watchWAL(ctx context.Context) error {
 		slog.Log(ctx, level, l.phase(true), "lag", wal.Lag(), "wal", wal.String())
 		u.told = time.Now()
 	}
+	u.low = wal.Low()
 	return nil
 }
 
 var errStalled = fmt.Errorf("spooling for a while: %w", pg.ErrRetry)
 
-// witness leaves a mark on the source of how far the target has come, and then on the target of that mark. A source
-// that later lacks the mark has gone back in time.
-func (u *upkeep) witness(ctx context.Context) error {
-	l := u.link
+// witnessWrites renews the witness whenever the target has taken something new.
+func (u *upkeep) witnessWrites(ctx context.Context) error {
 	applied := u.engine.sink.LastWrite()
-	if applied <= u.witnessed || l.from.Standby {
+	if applied <= u.witnessed {
 		return nil
 	}
 	u.witnessed = applied
-	err := l.from.conn.Run(ctx, fmt.Sprintf("SET LOCAL synchronous_commit = local; UPDATE lockstep.pipeline SET witness = '%s' WHERE id = %s", applied, pg.Literal(l.id())))
-	if err != nil {
-		return err
-	}
-	return store.Update(ctx, l.to.conn, l.id(), "witness = $2::text::pg_lsn", applied.String())
+	return u.link.witness(ctx)
 }
 
-// followPromotion notes the new timeline of a standby that was promoted under the stream, which has followed it.
+// followPromotion notes the new timeline of a standby whose primary has changed under the stream, which has followed it.
 func (u *upkeep) followPromotion(ctx context.Context) error {
 	l := u.link
 	if !l.from.Standby {

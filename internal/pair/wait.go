@@ -130,6 +130,9 @@ func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 	if f.Position > end && !l.from.Standby || f.System != l.from.System {
 		return "the target's position is not in this source's history", nil
 	}
+	if err := l.checkSeal(ctx); err != nil {
+		return "", err
+	}
 	members, err := l.members(ctx)
 	if err != nil {
 		return "", err

@@ -186,6 +186,9 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 	return conn, nil
 }
 
+// Standby reports whether the server was one when it last answered.
+func (c *Conn) Standby() bool { return c.PgConn().ParameterStatus("in_hot_standby") == "on" }
+
 // Close ends the connection. It does nothing on nil.
 func (c *Conn) Close() {
 	if c == nil {

@@ -32,6 +32,8 @@ const (
 	UndefinedObject       = "42704"
 	UndefinedFunction     = "42883"
 	UndefinedTable        = "42P01"
+	TooManyConnections    = "53300"
+	LimitExceeded         = "53400"
 	NotInPrerequisite     = "55000"
 	ObjectInUse           = "55006"
 	LockNotAvailable      = "55P03"
@@ -66,7 +68,7 @@ func Is(err error, codes ...string) bool {
 // Transient reports whether the cause lies in the network or in a server's present state, so that the same work may
 // succeed later with nothing changed in the pipeline.
 func Transient(err error) bool {
-	if _, ok := errors.AsType[*ConnectError](err); ok {
+	if _, ok := errors.AsType[*ConnectError](err); ok || errors.Is(err, ErrRetry) {
 		return true
 	}
 	if Code(err) != "" {
@@ -74,7 +76,7 @@ func Transient(err error) bool {
 		return Is(err, "08", "40", "53", "57", "58", "25006", "25P03", "25P04", ObjectInUse, LockNotAvailable)
 	}
 	_, network := errors.AsType[net.Error](err)
-	return network || errors.Is(err, ErrRetry) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
+	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
 		errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, context.DeadlineExceeded)
 }
 

@@ -16,7 +16,8 @@ CREATE TABLE lockstep.pipeline (
   wal_budget bigint NOT NULL DEFAULT 0,
   gate text NOT NULL DEFAULT 'open',  -- open, guarded or fenced
   keeper text NOT NULL DEFAULT '',    -- the process that last set the gate
-  witness pg_lsn NOT NULL DEFAULT '0/0', -- as a source: how far its target is known to have come
+  witness pg_lsn NOT NULL DEFAULT '0/0', -- as a source: a mark that its target knows of
+  seal text NOT NULL DEFAULT '',      -- as a source: the publication's version when the stream started
   dropped boolean NOT NULL DEFAULT false -- only the fence is left
 );
 

@@ -177,6 +177,9 @@ func (s *Sink) forgetTables(ctx context.Context) error {
 // Behind implements change.Sink.
 func (s *Sink) Behind() bool { return s.unready > 0 }
 
+// Started reports whether the sink has a position, as far as this process knows.
+func (s *Sink) Started() bool { return s.position != 0 }
+
 // LastWrite returns the position of the last commit that changed anything. Any goroutine may call it.
 func (s *Sink) LastWrite() change.LSN { return change.LSN(s.lastWrite.Load()) }
 

@@ -99,6 +99,15 @@ func (m *message) decode(data []byte) error {
 	return nil
 }
 
+// withinTransaction reports whether the message belongs after a begin, as opposed to between transactions.
+func (m *message) withinTransaction() bool {
+	switch m.tag {
+	case tagBegin, tagStreamStart, tagStreamStop, tagStreamCommit, tagStreamAbort:
+		return false
+	}
+	return true
+}
+
 // cursor reads fields one after another. Past the end it gives zeros and sets failed.
 type cursor struct {
 	rest   []byte

@@ -40,9 +40,10 @@ func (h History) Excludes(origin Origin, position change.LSN) string {
 
 // replicate opens a replication connection to the server whose WAL is expected.
 func (s *Source) replicate(ctx context.Context) (*pg.Conn, error) {
-	conn, err := s.DB.Replication().With(pg.Settings{"wal_sender_timeout": "60s"}).Connect(ctx)
+	// The timeout bounds how long a process that is frozen or cut off can hold up a shutdown.
+	conn, err := s.DB.Replication().With(pg.Settings{"wal_sender_timeout": "20s"}).Connect(ctx)
 	if err != nil || s.Origin == (Origin{}) {
-		return conn, err
+		return conn, s.nameHolders(ctx, err)
 	}
 	found, err := identify(ctx, conn)
 	if err == nil && found.Origin != s.Origin {
@@ -91,5 +92,5 @@ func (s *Source) History(ctx context.Context) (h History, err error) {
 		}
 		return nil
 	})
-	return h, err
+	return h, s.nameHolders(ctx, err)
 }

@@ -31,6 +31,8 @@ type landmark struct {
 const (
 	framePlain    = 'm'
 	frameStreamed = 's' // the message has a subtransaction ID after its tag
+
+	streamedHeader = 1 + 4
 )
 
 func newScratch(xid uint32) (*scratch, error) {

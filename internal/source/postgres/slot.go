@@ -44,31 +44,52 @@ func (s *Source) ReadSlot(ctx context.Context, conn *pg.Conn) (*Slot, error) {
 
 // reaches checks that a stream which has just started from a position really does. The server moves an older position
 // up to the slot's without a word.
-func (s *Source) reaches(ctx context.Context, position change.LSN) error {
-	return s.DB.Use(ctx, func(conn *pg.Conn) error {
-		slot, err := s.ReadSlot(ctx, conn)
-		if err == nil && (slot == nil || slot.Confirmed > position) {
-			err = fmt.Errorf("the slot has moved past the target's position %s: %w", position, pg.ErrRetry)
-		}
-		return err
-	})
+func (s *Source) reaches(ctx context.Context, conn *pg.Conn, position change.LSN) error {
+	slot, err := s.ReadSlot(ctx, conn)
+	if err == nil && (slot == nil || slot.Confirmed > position) {
+		err = fmt.Errorf("the slot has moved past the target's position %s: %w", position, pg.ErrRetry)
+	}
+	return err
 }
 
 // DropSlots drops the pipeline's slots, ending any connection that still has one.
 func (s *Source) DropSlots(ctx context.Context) error {
-	return s.DB.Use(ctx, func(conn *pg.Conn) error {
-		for {
-			if err := s.evict(ctx, conn); err != nil {
-				return err
-			}
-			err := conn.Run(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.Publication()+"_")
-			if !pg.Is(err, pg.ObjectInUse, pg.UndefinedObject) {
-				return err
-			}
-			if err := pg.Sleep(ctx, 20*time.Millisecond); err != nil {
-				return err
-			}
+	return s.DB.Use(ctx, func(conn *pg.Conn) error { return s.dropSlots(ctx, conn) })
+}
+
+func (s *Source) dropSlots(ctx context.Context, conn *pg.Conn) error {
+	for {
+		if err := s.evict(ctx, conn); err != nil {
+			return err
 		}
+		err := conn.Run(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.Publication()+"_")
+		if !pg.Is(err, pg.ObjectInUse, pg.UndefinedObject) {
+			return err
+		}
+		if err := pg.Sleep(ctx, 20*time.Millisecond); err != nil {
+			return err
+		}
+	}
+}
+
+// UndoRestart drops the slot that Restart made, for a sink that did not come to its position. The next Restart would
+// replace it anyway, and until then it would only retain WAL. A later slot is another process's, and stays.
+func (s *Source) UndoRestart(ctx context.Context) error {
+	if s.started == 0 {
+		return nil
+	}
+	defer s.Spool.take()()
+	return s.DB.Use(ctx, func(conn *pg.Conn) error {
+		slot, err := s.ReadSlot(ctx, conn)
+		if err != nil || slot == nil {
+			return err
+		}
+		reach, err := s.Spool.Reach(s.started)
+		if err != nil || slot.Confirmed == 0 || slot.Confirmed > reach {
+			return err
+		}
+		s.Spool.discard(reach)
+		return s.dropSlots(ctx, conn)
 	})
 }
 
@@ -87,24 +108,28 @@ func (s *Source) Restart(ctx context.Context, from change.State) (*change.Snapsh
 	if err := s.Spool.Clear(); err != nil {
 		return nil, err
 	}
+	if err := s.publishAfresh(ctx); err != nil {
+		return nil, err
+	}
 	return s.snapshot(ctx, s.Slot(), &from)
 }
 
 // Snapshot implements change.Source. An ordinary snapshot is not a prefix of the WAL, so it takes a temporary slot's.
 func (s *Source) Snapshot(ctx context.Context) (*change.Snapshot, error) {
+	if err := s.Publish(ctx); err != nil {
+		return nil, err
+	}
 	return s.snapshot(ctx, s.Publication()+"_"+strings.ToLower(rand.Text()[:8]), nil)
 }
 
 func (s *Source) snapshot(ctx context.Context, slot string, restart *change.State) (*change.Snapshot, error) {
-	if err := s.Publish(ctx); err != nil {
-		return nil, err
-	}
 	creator, exported, err := s.createSlot(ctx, slot, restart == nil)
 	if err != nil {
 		return nil, err
 	}
 	defer creator.Close()
 	if restart != nil {
+		s.started = exported.Position
 		// The slot has waited for every writer, among them any that made a table before the event triggers were there.
 		if err := s.Publish(ctx); err != nil {
 			return nil, err
@@ -176,7 +201,7 @@ func (s *Source) createSlot(ctx context.Context, name string, temporary bool) (*
 	if err != nil {
 		return nil, nil, err
 	}
-	standby := conn.PgConn().ParameterStatus("in_hot_standby") == "on"
+	standby := conn.Standby()
 	command := "CREATE_REPLICATION_SLOT " + name + " LOGICAL pgoutput EXPORT_SNAPSHOT"
 	if temporary {
 		command = "CREATE_REPLICATION_SLOT " + name + " TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"
@@ -192,10 +217,34 @@ func (s *Source) createSlot(ctx context.Context, name string, temporary bool) (*
 		position, err = change.ParseLSN(string(results[0].Rows[0][1]))
 	}
 	if err != nil {
+		// The server does not notice a hang-up while it waits for open transactions, and would go on to make the slot.
+		limited, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+		defer cancel()
+		_ = conn.PgConn().CancelRequest(limited)
 		conn.Close()
-		return nil, nil, fmt.Errorf("creating a replication slot on the source: %w", err)
+		return nil, nil, fmt.Errorf("creating a replication slot on the source: %w", s.nameHolders(ctx, err))
 	}
 	return conn, &change.Snapshot{Position: position, Name: string(results[0].Rows[0][2])}, nil
+}
+
+// nameHolders adds who has them to an error that says that the slots or the senders are used up.
+func (s *Source) nameHolders(ctx context.Context, err error) error {
+	var holders string
+	switch {
+	case pg.Is(err, pg.LimitExceeded):
+		holders = "slot_name::text FROM pg_replication_slots"
+	case pg.Is(err, pg.TooManyConnections):
+		holders = "format('pid %s (%s)', pid, application_name) FROM pg_stat_replication"
+	default:
+		return err
+	}
+	_ = s.DB.Use(ctx, func(conn *pg.Conn) error { // or else the error is still worth having
+		if names, _ := pg.Values[string](ctx, conn, "SELECT "+holders+" ORDER BY 1"); len(names) > 0 {
+			err = fmt.Errorf("%w; they are held by %s", err, strings.Join(names, ", "))
+		}
+		return nil
+	})
+	return err
 }
 
 // helpCreation says what a new slot is waiting for. On a standby that is also a record which an idle primary writes
@@ -221,7 +270,7 @@ func (s *Source) CreateSlot(ctx context.Context) error {
 	if err := s.DropSlots(ctx); err != nil {
 		return err
 	}
-	if err := s.Publish(ctx); err != nil {
+	if err := s.publishAfresh(ctx); err != nil {
 		return err
 	}
 	conn, _, err := s.createSlot(ctx, s.Slot(), false)

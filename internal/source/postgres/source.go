@@ -23,6 +23,8 @@ type Source struct {
 	Spool     *Spool // nil without one
 	// Origin, once set, is the only WAL that it will read: a URL may lead to another server at any time.
 	Origin Origin
+
+	started change.LSN // where the slot that Restart made begins
 }
 
 // Publication is the name of the pipeline's publication.

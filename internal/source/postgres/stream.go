@@ -26,7 +26,7 @@ type stream struct {
 	source  *Source
 	request change.Request
 	wire    *wire
-	release func() // the spool
+	release func() // the spool, once the stream has caught up with it
 	// inputs are read before the wire, last first: the spool, and what scratch files have held back.
 	inputs []*input
 	run    frames // from the wire
@@ -62,13 +62,18 @@ type input struct {
 	end   change.LSN // if set, the input is a whole transaction that commits here
 }
 
-// Stream implements change.Source.
-func (s *Source) Stream(ctx context.Context, request change.Request) (change.Stream, error) {
+func (s *Source) newStream(request change.Request) *stream {
 	st := &stream{
 		source: s, request: request, position: request.From, timer: time.NewTimer(beat),
 		tables: pg.ByID(request.Tables), relations: map[uint32]*relation{}, inProgress: map[uint32]*scratch{},
 	}
 	st.recorder = recorder{source: s, tables: st.tables}
+	return st
+}
+
+// Stream implements change.Source.
+func (s *Source) Stream(ctx context.Context, request change.Request) (change.Stream, error) {
+	st := s.newStream(request)
 	err := s.DB.Use(ctx, func(conn *pg.Conn) (err error) {
 		st.records, err = Records(ctx, conn)
 		return err
@@ -76,7 +81,6 @@ func (s *Source) Stream(ctx context.Context, request change.Request) (change.Str
 	if err != nil {
 		return nil, err
 	}
-	st.release = s.Spool.take()
 	if err := st.connect(ctx); err != nil {
 		st.Close()
 		return nil, err
@@ -87,6 +91,10 @@ func (s *Source) Stream(ctx context.Context, request change.Request) (change.Str
 // connect opens whatever follows the position: a segment of the spool, or else the slot.
 func (s *stream) connect(ctx context.Context) error {
 	spooled, err := s.source.Spool.open(s.position)
+	if spooled == nil && err == nil && s.release == nil { // until now a drain could go on, and it may just have added one
+		s.release = s.source.Spool.take()
+		return s.connect(ctx)
+	}
 	if err != nil {
 		return err
 	}
@@ -96,9 +104,6 @@ func (s *stream) connect(ctx context.Context) error {
 		return nil
 	}
 	s.wire, err = s.source.dial(ctx, s.position, s.text)
-	if err == nil {
-		err = s.source.reaches(ctx, s.position)
-	}
 	return err
 }
 
@@ -121,7 +126,9 @@ func (s *stream) Close() {
 	}
 	s.early.close()
 	s.catalog.Close()
-	s.release()
+	if s.release != nil {
+		s.release()
+	}
 }
 
 func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
@@ -149,6 +156,11 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 			s.sealed = true
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
+		}
+	}
+	if s.wire != nil && s.wire.canary.standby {
+		if err := s.wire.canary.check(ctx); err != nil {
+			return nil, err
 		}
 	}
 	s.batch.End, s.batch.Partial = s.position, s.open
@@ -205,10 +217,10 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	switch {
 	case tag == framePlain:
 		return s.handle(ctx, body)
-	case tag == frameStreamed:
+	case tag == frameStreamed && len(body) >= streamedHeader:
 		body[4] = body[0] // over the subtransaction's ID
 		return s.handle(ctx, body[4:])
-	case tag != copyData:
+	case tag != copyData && tag != frameStreamed:
 		return endOf(tag, body)
 	case len(body) == keepaliveSize && body[0] == keepalive:
 		if !s.open { // every transaction that committed before this position has been sent
@@ -225,177 +237,11 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	switch {
 	case s.filling == nil || body[0] == tagStreamStop:
 		return s.handle(ctx, body)
-	case body[0] == tagOrigin || len(body) < 5:
+	case body[0] == tagOrigin:
 		return nil
+	case len(body) < streamedHeader:
+		return fmt.Errorf("the source sent a malformed %q message of %d bytes", body[0], len(body))
 	default:
 		return s.filling.add(frameStreamed, body)
-	}
-}
-
-func (s *stream) handle(ctx context.Context, data []byte) (err error) {
-	m := &s.message
-	if err := m.decode(data); err != nil {
-		return err
-	}
-	switch m.tag {
-	case byte(change.Insert), byte(change.Update), byte(change.Delete):
-		err = s.row(data)
-	case tagBegin:
-		s.begin()
-	case tagCommit:
-		s.commit(m.end)
-	case tagRelation:
-		s.relations[m.relation] = m.described
-		err = s.noticeDrift(ctx, m.relation, m.described)
-	case byte(change.Truncate):
-		for _, id := range m.truncated {
-			if layout := s.layout(id); layout != nil {
-				s.add(change.Change{Op: change.Truncate, Layout: layout})
-			}
-		}
-	case tagMessage:
-		s.batch.Awaited = s.batch.Awaited || string(m.prefix) == markerPrefix
-	case tagStreamStart:
-		if s.inProgress[m.xid] == nil {
-			s.inProgress[m.xid], err = newScratch(m.xid)
-		}
-		s.filling = s.inProgress[m.xid]
-	case tagStreamStop:
-		s.filling = nil
-	case tagStreamAbort:
-		if file := s.inProgress[m.xid]; file != nil && m.subXID != m.xid {
-			return file.abort(m.subXID)
-		}
-		s.inProgress[m.xid].close()
-		delete(s.inProgress, m.xid)
-	case tagStreamCommit:
-		file := s.inProgress[m.xid]
-		if file == nil {
-			return fmt.Errorf("the source committed transaction %d without having sent it", m.xid)
-		}
-		if s.begin(); s.open {
-			delete(s.inProgress, m.xid)
-			err = s.replay(file, m.end)
-		}
-	}
-	return err
-}
-
-func (s *stream) replay(file *scratch, end change.LSN) error {
-	reader, err := file.readFrom(0)
-	s.inputs = append(s.inputs, &input{next: reader.next, close: file.close, end: end})
-	return err
-}
-
-func (s *stream) begin() {
-	m := &s.message
-	if s.request.Until != 0 && m.commit >= s.request.Until {
-		s.position = s.request.Until
-		return
-	}
-	s.open, s.current = true, change.Transaction{ID: m.xid, Commit: m.commit, Time: timeOf(m.time)}
-	s.batch.Transactions = append(s.batch.Transactions, s.current)
-}
-
-// repeated reports whether the sink already has the current transaction. Only a spool sends those.
-func (s *stream) repeated() bool { return s.current.Commit < s.request.From }
-
-func (s *stream) commit(end change.LSN) {
-	s.open, s.batch.AsOf = false, s.current.Time
-	s.advance(end)
-	s.early.close()
-	s.early, s.earlyTables = nil, nil
-	s.recorder.queries = nil
-	s.sealed = s.sealed || s.altered || s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges
-	s.altered = false
-}
-
-func (s *stream) advance(position change.LSN) {
-	if s.request.Until != 0 {
-		position = min(position, s.request.Until)
-	}
-	s.position = max(s.position, position)
-}
-
-// layout returns nil for a table that is not the pipeline's.
-func (s *stream) layout(id uint32) *change.Layout {
-	r := s.relations[id]
-	if r == nil {
-		return nil
-	}
-	if r.layout == nil && s.tables[id] != nil {
-		r.layout = &change.Layout{Table: s.tables[id], Fields: r.fields, Full: r.full}
-	}
-	return r.layout
-}
-
-func (s *stream) add(c change.Change) {
-	if !s.repeated() {
-		c.Transaction = int32(len(s.batch.Transactions) - 1)
-		s.batch.Changes = append(s.batch.Changes, c)
-	}
-}
-
-func (s *stream) row(data []byte) (err error) {
-	m := &s.message
-	r := s.relations[m.relation]
-	if r == nil || !s.open || m.old != nil && m.old.Len() != len(r.fields) || m.new != nil && m.new.Len() != len(r.fields) {
-		return fmt.Errorf("the source sent a row that does not fit its description of table %d", m.relation)
-	}
-	if r.layout != nil || s.layout(m.relation) != nil {
-		s.add(change.Change{Op: change.Op(m.tag), Layout: r.layout, Old: m.old, New: m.new})
-		s.sealed = s.sealed || s.bytes >= 2*batchBytes || len(s.batch.Changes) >= 2*batchChanges
-		return nil
-	}
-	switch {
-	case m.tag != byte(change.Insert) || s.repeated():
-	case r.name == change.Name{Schema: "lockstep", Name: "log"}:
-		return s.logged(m.new)
-	case r.name.Schema != "lockstep" && s.records:
-		if s.early == nil {
-			if s.early, err = newScratch(0); err != nil {
-				return err
-			}
-			s.earlyTables = map[uint32]bool{}
-		}
-		s.earlyTables[m.relation] = true
-		return s.early.add(framePlain, data)
-	}
-	return nil
-}
-
-// logged handles a row of the DDL log, whose last column is the record.
-func (s *stream) logged(row change.Row) error {
-	values := row.Values(nil)
-	var id int64
-	if raw := values[0].Bytes(); s.text {
-		_, _ = fmt.Sscan(string(raw), &id)
-	} else {
-		id = int64(binary.BigEndian.Uint64(raw))
-	}
-	e, err := parseEntry(id, values[3].Bytes())
-	if err != nil {
-		return err
-	}
-	s.recorder.remember(e)
-	schemaChange := s.recorder.read(id, string(values[2].Bytes()), e)
-	s.announce(schemaChange)
-	for _, t := range schemaChange.Tables {
-		if t.Before == nil && s.earlyTables[t.After.ID] {
-			early := s.early
-			s.early, s.earlyTables = nil, nil
-			return s.replay(early, 0)
-		}
-	}
-	return nil
-}
-
-// announce ends the batch with a schema change whose shapes are already in s.tables.
-func (s *stream) announce(schemaChange *change.SchemaChange) {
-	s.batch.Schema, s.sealed, s.altered = schemaChange, true, true
-	for _, t := range schemaChange.Tables {
-		if t.Before != nil && s.relations[t.Before.ID] != nil {
-			s.relations[t.Before.ID].layout = nil
-		}
 	}
 }

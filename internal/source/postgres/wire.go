@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -33,6 +34,7 @@ const (
 // from us however long the sink is blocked.
 type wire struct {
 	conn   net.Conn
+	canary *canary
 	acked  atomic.Uint64
 	report chan struct{}
 	done   chan struct{}
@@ -67,10 +69,24 @@ func (s *Source) startAt(ctx context.Context, from change.LSN, text, inProgress 
 	if err != nil {
 		return nil, err
 	}
+	canary := &canary{standby: conn.Standby()}
 	w, err := start(ctx, conn, fmt.Sprintf(
 		"START_REPLICATION SLOT %s LOGICAL %s (proto_version '2', publication_names '%s', messages 'on', binary '%t', streaming '%t')",
 		s.Slot(), from, s.Publication(), !text, inProgress))
-	return w, lostSlot(err)
+	if err != nil {
+		return nil, lostSlot(err)
+	}
+	if canary.conn, err = s.DB.Connect(ctx); err == nil {
+		err = s.reaches(ctx, canary.conn, from)
+	}
+	if err != nil {
+		canary.conn.Close()
+		w.close()
+		return nil, err
+	}
+	w.canary = canary
+	go canary.watch(w)
+	return w, nil
 }
 
 // lostSlot makes an error about a missing or invalid slot transient: starting again finds out what happened to it.
@@ -220,8 +236,12 @@ func (w *wire) sendStatus() {
 func (w *wire) close() {
 	_ = w.conn.SetWriteDeadline(time.Now().Add(time.Second))
 	close(w.done)
+	w.fail(net.ErrClosed)
+}
+
+func (w *wire) fail(err error) {
 	w.mu.Lock()
-	w.err = net.ErrClosed
+	defer w.mu.Unlock()
+	w.err = cmp.Or(w.err, err)
 	w.room.Signal()
-	w.mu.Unlock()
 }
