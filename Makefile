@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test lint demo bench clean
+.PHONY: build test chaos size fuzz lint demo bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -15,6 +15,21 @@ build:
 test:
 	$(with_postgres) PGBOUNCER="$$(scripts/tool pgbouncer)" && PATH="$$PATH:$${PGBOUNCER%/*}" && \
 		go test -count=1 -timeout 20m ./... $(TESTFLAGS)
+
+# The seed fixes the schedule of faults, though not their timing. For example: make chaos FAULTS=200 SEED=7
+FAULTS ?= 1000
+SEED ?= $(shell date +%s)
+chaos:
+	$(with_postgres) go test -count=1 -timeout 0 -v ./test -run '^TestChaos$$' -faults $(FAULTS) -seed $(SEED)
+
+# The tests of memory at full size: a transaction of 10M rows, and a row of 200 MB.
+size:
+	$(with_postgres) go test -count=1 -timeout 0 -v ./test -run '^TestMemory' -full-size
+
+FUZZTIME ?= 30s
+fuzz:
+	for target in $$(go test ./internal/source/postgres -list '^Fuzz' | grep '^Fuzz'); do \
+		go test ./internal/source/postgres -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; done
 
 lint:
 	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }
