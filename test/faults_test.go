@@ -84,12 +84,13 @@ func TestCrashesAndRestarts(t *testing.T) {
 	})
 	p.level(0)
 
-	t.Log("run starts while the target is down")
+	t.Log("run starts, and the source restarts, while the target is down")
 	run.Kill()
 	must(t, target.Stop(scratch.Fast))
 	p.Source.takeNote()
 	run = p.Start()
 	run.Await("cannot connect to the target")
+	must(t, source.Restart(t.Context(), scratch.Fast))
 	must(t, target.Start(t.Context()))
 	p.level(0)
 	if result := run.Terminate(); result.Code != 0 {
@@ -111,7 +112,16 @@ func TestHalfOpenConnections(t *testing.T) {
 		direct.Source.takeNote()
 		pipelines = append(pipelines, direct)
 	}
-	for _, p := range pipelines {
+
+	t.Log("a partition, in which new connections hang too")
+	cutOff := NewPipeline(t)
+	proxy := NewProxy(t, cutOff.Source)
+	run := Between(t, proxy.Database, cutOff.Target).streaming()
+	proxy.Partition()
+	cutOff.Source.takeNote()
+	run.Await("trying again")
+	proxy.Heal()
+	for _, p := range append(pipelines, cutOff) {
 		p.level(0)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"path/filepath"
 	"time"
 
 	"lockstep/internal/change"
@@ -101,6 +102,32 @@ func measure(slot *source.Slot, budget int64, position change.LSN, asOf *time.Ti
 	return w
 }
 
+// limits returns the pipeline's stored ones, but for those that the command was given.
+func (l *link) limits() (limits store.Limits) {
+	if end := cmp.Or(l.away.end, l.home.end); end != nil {
+		limits = end.Limits
+	} else if orphans := l.orphans(); len(orphans) == 1 {
+		limits = orphans[0].Limits
+	}
+	limits.WALBudget = cmp.Or(int64(l.WALBudget), limits.WALBudget)
+	if l.Spool != "" {
+		absolute, _ := filepath.Abs(l.Spool) // empty if there is no working directory
+		limits.Spool, limits.SpoolLimit = cmp.Or(absolute, l.Spool), int64(l.SpoolLimit)
+	}
+	return limits
+}
+
+// spoolOf returns a slot's spool, which all of this process shares, or nil.
+func (l *link) spoolOf(slot string) *source.Spool {
+	limits := l.limits()
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if limits.Spool != "" && l.spools[slot] == nil {
+		l.spools[slot] = &source.Spool{Dir: filepath.Join(limits.Spool, slot), Limit: limits.SpoolLimit}
+	}
+	return l.spools[slot]
+}
+
 // sender returns the side that has the slot and its record, even if the other side cannot be reached; or else nil.
 func (l *link) sender() (*side, *store.End) {
 	switch orphans := l.orphans(); {
@@ -125,14 +152,15 @@ func (l *link) unattendedWAL(ctx context.Context) *WAL {
 	if err != nil || slot == nil {
 		return nil
 	}
-	wal := measure(slot, cmp.Or(int64(l.WALBudget), end.WALBudget), 0, nil, src.Spool)
+	wal := measure(slot, l.limits().WALBudget, 0, nil, src.Spool)
 	return &wal
 }
 
 // spoolAlone starts a goroutine that drains the slot into the spool whenever the budget is low and nothing reads the
 // slot. It needs only the source, and outlives each attempt to run.
 func (r *runner) spoolAlone(ctx context.Context, l *link) {
-	if r.Spool == "" {
+	limits := l.limits()
+	if limits.Spool == "" {
 		return
 	}
 	s, end := l.sender()
@@ -147,12 +175,11 @@ func (r *runner) spoolAlone(ctx context.Context, l *link) {
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan struct{})
 	r.spooled, r.spooling = src.Slot(), func() { cancel(); <-done }
-	budget := cmp.Or(int64(r.WALBudget), end.WALBudget)
 	go func() {
 		defer close(done)
 		for pause := upkeepEvery / 4; pg.Sleep(ctx, pause) == nil; {
-			if err := spoolIfLow(ctx, src, budget); errors.Is(err, source.ErrSpoolFull) {
-				slog.Warn("the spool is full, so the source retains WAL again", "limit", r.SpoolLimit)
+			if err := spoolIfLow(ctx, src, limits.WALBudget); errors.Is(err, source.ErrSpoolFull) {
+				slog.Warn("the spool is full, so the source retains WAL again", "limit", config.Bytes(limits.SpoolLimit))
 				_ = pg.Sleep(ctx, reportEvery)
 			} else if err != nil && !errors.Is(err, context.Canceled) && !pg.Transient(err) {
 				slog.Warn("cannot spool", "error", err)

@@ -107,6 +107,9 @@ func (l *link) witness(ctx context.Context) error {
 	// A process that wakes from a freeze must lower neither.
 	mark, err := pg.Value[string](ctx, l.from.conn, `UPDATE lockstep.pipeline SET witness = greatest(witness + 1, pg_current_wal_insert_lsn())
 		WHERE id = $1 AND set_config('synchronous_commit', 'local', true) <> '' RETURNING witness::text`, l.id())
+	if pg.Is(err, pg.DiskFull) { // streaming is what frees the source's WAL
+		return nil
+	}
 	if err != nil {
 		return err
 	}

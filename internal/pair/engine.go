@@ -137,7 +137,7 @@ func (l *link) enlistSource(ctx context.Context) error {
 		return nil
 	}
 	end := store.End{ID: l.id(), Name: l.Name, Home: true, PeerSystem: l.to.System, PeerDatabase: l.to.Database,
-		PeerLabel: l.to.db.Label, Selection: l.to.end.Selection, WALBudget: l.to.end.WALBudget}
+		PeerLabel: l.to.db.Label, Selection: l.to.end.Selection, Limits: l.to.end.Limits}
 	slog.Info("creating the schema lockstep on the source")
 	if err := l.from.write(ctx, func(conn *pg.Conn) error { return store.Create(ctx, conn, end) }); err != nil {
 		return err

@@ -223,7 +223,7 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 	}
 	slog.Info("creating the schema lockstep on the target")
 	err = store.Create(ctx, l.away.conn, store.End{ID: store.NewID(), Name: l.Name, PeerSystem: l.home.System, PeerDatabase: l.home.Database,
-		PeerLabel: l.home.db.Label, Selection: l.Selection, WALBudget: int64(l.WALBudget), Follower: &store.Follower{Adopt: adopt}})
+		PeerLabel: l.home.db.Label, Selection: l.Selection, Limits: l.limits(), Follower: &store.Follower{Adopt: adopt}})
 	if err != nil {
 		return err
 	}
@@ -237,10 +237,11 @@ func (l *link) adoptSettings(ctx context.Context) error {
 			"the stored ones; or lockstep drop, then lockstep resync with the new ones")
 	}
 	for _, s := range []*side{l.home, l.away} {
-		if s.end != nil && l.WALBudget != 0 && s.end.WALBudget != int64(l.WALBudget) {
-			s.end.WALBudget = int64(l.WALBudget)
+		if limits := l.limits(); s.end != nil && s.end.Limits != limits {
+			s.end.Limits = limits
 			err := s.write(ctx, func(conn *pg.Conn) error {
-				return conn.Run(ctx, "UPDATE lockstep.pipeline SET wal_budget = $2 WHERE id = $1", s.end.ID, s.end.WALBudget)
+				return conn.Run(ctx, "UPDATE lockstep.pipeline SET wal_budget = $2, spool = $3, spool_limit = $4 WHERE id = $1",
+					s.end.ID, limits.WALBudget, limits.Spool, limits.SpoolLimit)
 			})
 			if err != nil {
 				return err

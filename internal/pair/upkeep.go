@@ -93,7 +93,7 @@ func (u *upkeep) watchWAL(ctx context.Context) error {
 	if position := l.follower().Position; position != u.position || position == 0 || wal.LagBytes == 0 || u.busy.Load() || l.follower().Unready > 0 {
 		u.position, u.moved = position, time.Now()
 	}
-	if wal.Low() && l.Spool != "" && time.Since(u.moved) > stalledAfter {
+	if wal.Low() && l.limits().Spool != "" && time.Since(u.moved) > stalledAfter {
 		return fmt.Errorf("the target takes nothing and the WAL budget is running out: %w", errStalled)
 	}
 	if time.Since(u.told) >= reportEvery || wal.Low() && !u.low {

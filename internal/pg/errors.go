@@ -32,6 +32,7 @@ const (
 	UndefinedObject       = "42704"
 	UndefinedFunction     = "42883"
 	UndefinedTable        = "42P01"
+	DiskFull              = "53100"
 	TooManyConnections    = "53300"
 	LimitExceeded         = "53400"
 	NotInPrerequisite     = "55000"

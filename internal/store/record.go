@@ -21,12 +21,19 @@ type End struct {
 	PeerDatabase uint32           `json:"peer_database,string"`
 	PeerLabel    string           `json:"peer_label"`
 	Selection    config.Selection `json:"selection"`
-	WALBudget    int64            `json:"wal_budget"`
-	Gate         Gate             `json:"gate"`
-	Keeper       string           `json:"keeper"`
-	Witness      change.LSN       `json:"witness"`
-	Dropped      bool             `json:"dropped"`
-	Follower     *Follower        `json:"follower"` // nil if this end has never been the target
+	Limits
+	Gate     Gate       `json:"gate"`
+	Keeper   string     `json:"keeper"`
+	Witness  change.LSN `json:"witness"`
+	Dropped  bool       `json:"dropped"`
+	Follower *Follower  `json:"follower"` // nil if this end has never been the target
+}
+
+// Limits say what to do about the WAL that a pipeline keeps on its source.
+type Limits struct {
+	WALBudget  int64  `json:"wal_budget"`
+	Spool      string `json:"spool"`
+	SpoolLimit int64  `json:"spool_limit"`
 }
 
 // Follower is an end's state as the target. tables.sql explains the fields.
@@ -92,10 +99,10 @@ func Create(ctx context.Context, conn *pg.Conn, end End) error {
 		if err := install(ctx, conn); err != nil {
 			return err
 		}
-		tag, err := conn.Exec(ctx, `INSERT INTO lockstep.pipeline (id, name, home, peer_system, peer_database, peer_label, selection, wal_budget)
-			SELECT $1, $2, $3, $4, $5, $6, $7, $8 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
+		tag, err := conn.Exec(ctx, `INSERT INTO lockstep.pipeline (id, name, home, peer_system, peer_database, peer_label, selection, wal_budget, spool, spool_limit)
+			SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
 				WHERE id = $1 OR NOT $3 AND (name, home, peer_system, peer_database) = ($2, $3, $4, $5))`,
-			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, end.Selection, end.WALBudget)
+			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, end.Selection, end.WALBudget, end.Spool, end.SpoolLimit)
 		if err != nil || tag.RowsAffected() == 0 {
 			return err
 		}

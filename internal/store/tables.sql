@@ -14,6 +14,8 @@ CREATE TABLE lockstep.pipeline (
   peer_label text NOT NULL,
   selection jsonb NOT NULL,
   wal_budget bigint NOT NULL DEFAULT 0,
+  spool text NOT NULL DEFAULT '',     -- a folder, on whichever machine has the pipeline
+  spool_limit bigint NOT NULL DEFAULT 0,
   gate text NOT NULL DEFAULT 'open',  -- open, guarded or fenced
   keeper text NOT NULL DEFAULT '',    -- the process that last set the gate
   witness pg_lsn NOT NULL DEFAULT '0/0', -- as a source: a mark that its target knows of
