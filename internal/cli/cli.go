@@ -20,6 +20,7 @@ import (
 
 	"lockstep/internal/config"
 	"lockstep/internal/pair"
+	"lockstep/internal/sequence"
 )
 
 var version = "dev" // set by the Makefile
@@ -102,7 +103,7 @@ Exit status: 0 done, or yes; 1 no; 2 bad usage, or no answer could be had.`,
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(demoCommand(), checkCommand(), runCommand(), waitCommand(), statusCommand(), verifyCommand(), sequencesCommand(),
-		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand())
+		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand(), doctorCommand(), slotsCommand(), schemaCommand())
 	return root
 }
 
@@ -122,6 +123,9 @@ func onPair(cmd *cobra.Command, run func(context.Context, *pair.Pair) error, set
 		if err != nil {
 			return err
 		}
+		if settings.Subscription != "" && cmd.Flags().Lookup("subscription") == nil {
+			return fmt.Errorf("%s cannot act on a built-in subscription, which the file or LOCKSTEP_SUBSCRIPTION names", cmd.Name())
+		}
 		p, err := pair.New(settings)
 		if err != nil {
 			return err
@@ -129,6 +133,35 @@ func onPair(cmd *cobra.Command, run func(context.Context, *pair.Pair) error, set
 		return run(cmd.Context(), p)
 	}
 	return cmd
+}
+
+// replication is what some commands can act on: a pipeline, or a built-in subscription.
+type replication interface {
+	Wait(context.Context) error
+	Verify(context.Context, pair.VerifyOptions) (*pair.Verification, error)
+	Sequences(ctx context.Context, sync bool) ([]sequence.Pair, error)
+	Switch(context.Context, pair.SwitchOptions, pair.Confirm) (*pair.Switched, error)
+	Drop(ctx context.Context, unfence bool, confirm pair.Confirm) ([]string, error)
+}
+
+func subject(p *pair.Pair) replication {
+	if p.Subscription != "" {
+		return p.BuiltIn()
+	}
+	return p
+}
+
+// monitor reads a status again and again.
+type monitor interface {
+	Status(context.Context) (pair.Status, error)
+	Close()
+}
+
+func monitorOf(p *pair.Pair) monitor {
+	if p.Subscription != "" {
+		return p.BuiltIn()
+	}
+	return p.Monitor()
 }
 
 // asks gives cmd the --yes flag, and returns how it confirms a plan.

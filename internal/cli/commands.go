@@ -4,17 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
+	"lockstep/internal/store"
 )
 
 var (
-	selecting = []string{"table", "exclude-table", "sequence", "exclude-sequence", "map-role"}
+	selecting = []string{"table", "exclude-table", "sequence", "exclude-sequence", "map-role", "subscribers-ready"}
 	copying   = []string{"workers", "copy-rate", "wal-budget", "spool", "spool-limit"}
+	serving   = []string{"listen", "tls-cert", "tls-key", "alert-webhook"}
 )
 
 func checkCommand() *cobra.Command {
@@ -34,7 +37,7 @@ func checkCommand() *cobra.Command {
 			printReport(report, "run")
 		}
 		return answer(len(report.Of(pair.Obstacle)) == 0, err)
-	}, append(selecting, copying...)...)
+	}, slices.Concat(selecting, copying)...)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
@@ -60,9 +63,14 @@ It can be killed at any moment and started again anywhere. A second run of the s
 		if until != "" && until != "caught-up" {
 			return errors.New("--until takes only caught-up")
 		}
+		stopServing, err := serve(ctx, p)
+		if err != nil {
+			return err
+		}
+		defer stopServing()
 		defer showProgress(ctx, p)()
 		return p.Run(ctx, until != "")
-	}, append(selecting, copying...)...)
+	}, slices.Concat(selecting, copying, serving)...)
 	cmd.Flags().StringVar(&until, "until", "", "with `caught-up`, exit once wait would return")
 	_ = cmd.RegisterFlagCompletionFunc("until", cobra.FixedCompletions([]string{"caught-up"}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
@@ -81,12 +89,12 @@ func waitCommand() *cobra.Command {
 			ctx, cancel = context.WithTimeoutCause(ctx, timeout, timedOut)
 			defer cancel()
 		}
-		err := p.Wait(ctx)
+		err := subject(p).Wait(ctx)
 		if errors.Is(err, timedOut) {
 			return refusal{err}
 		}
 		return err
-	})
+	}, "subscription")
 	cmd.Flags().DurationVar(&timeout, "timeout", 0, "give up after `DURATION`, such as 60s (default never)")
 	return cmd
 }
@@ -103,7 +111,7 @@ func statusCommand() *cobra.Command {
 			<-ctx.Done()
 			return nil
 		}
-		monitor := p.Monitor()
+		monitor := monitorOf(p)
 		defer monitor.Close()
 		for {
 			status, err := monitor.Status(ctx)
@@ -126,7 +134,7 @@ func statusCommand() *cobra.Command {
 				return nil
 			}
 		}
-	}, "spool")
+	}, "spool", "subscription")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cmd.Flags().BoolVar(&watch, "watch", false, "keep showing it")
 	return cmd
@@ -141,7 +149,7 @@ func verifyCommand() *cobra.Command {
 		Example: "  lockstep verify\n  lockstep verify --table sales.orders --repair",
 	}, func(ctx context.Context, p *pair.Pair) error {
 		options.Tables, options.Progress = p.Tables, comparing()
-		result, err := p.Verify(ctx, options)
+		result, err := subject(p).Verify(ctx, options)
 		if screen.clear(); err != nil {
 			return err
 		}
@@ -151,7 +159,7 @@ func verifyCommand() *cobra.Command {
 			printVerification(result)
 		}
 		return answer(result.Equal, err)
-	}, "table", "workers", "spool")
+	}, "table", "workers", "spool", "subscription")
 	cmd.Flags().BoolVar(&options.Repair, "repair", false, "rewrite the target's rows that differ")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
@@ -164,12 +172,12 @@ func sequencesCommand() *cobra.Command {
 		Short:   "Show each sequence on both ends",
 		Example: "  lockstep sequences --sync",
 	}, func(ctx context.Context, p *pair.Pair) error {
-		pairs, err := p.Sequences(ctx, sync)
+		pairs, err := subject(p).Sequences(ctx, sync)
 		if err != nil {
 			return err
 		}
 		return printSequences(pairs, asJSON)
-	}, "sequence", "exclude-sequence")
+	}, "sequence", "exclude-sequence", "subscription")
 	cmd.Flags().BoolVar(&sync, "sync", false, "bring the target's level now")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
@@ -192,7 +200,7 @@ After a cutover that was interrupted, opens the source.`
 	var confirm pair.Confirm
 	onPair(cmd, func(ctx context.Context, p *pair.Pair) error {
 		options.Progress = comparing()
-		outcome, err := p.Switch(ctx, options, confirm)
+		outcome, err := subject(p).Switch(ctx, options, confirm)
 		if screen.clear(); err != nil {
 			return err
 		}
@@ -202,7 +210,7 @@ After a cutover that was interrupted, opens the source.`
 		}
 		printSwitched(outcome)
 		return nil
-	}, "max-pause", "before-fence", "after-switch", "on-abort", "workers", "spool")
+	}, "max-pause", "before-fence", "after-switch", "on-abort", "subscribers-ready", "workers", "spool", "subscription")
 	if !back {
 		cmd.Flags().BoolVar(&options.Reverse, "reverse", false, "then stream back to the old source, so that rollback is possible")
 	}
@@ -226,7 +234,7 @@ With no pipeline yet, it sets one up that adopts the rows which the target has, 
 		}
 		fmt.Println("The target is level with the source.")
 		return nil
-	}, append(selecting, copying...)...)
+	}, slices.Concat(selecting, copying)...)
 	confirm = asks(cmd)
 	return cmd
 }
@@ -257,13 +265,25 @@ func dropCommand() *cobra.Command {
 		Long:    "Removes all that Lockstep put on either end and restores what it altered, also when one end is gone. Data stays.",
 		Example: "  lockstep drop --yes",
 	}, func(ctx context.Context, p *pair.Pair) error {
-		lines, err := p.Drop(ctx, unfence, confirm)
+		lines, err := subject(p).Drop(ctx, unfence, confirm)
 		for _, line := range lines {
 			fmt.Println(line)
 		}
 		return err
-	}, "spool")
+	}, "spool", "subscription")
 	cmd.Flags().BoolVar(&unfence, "unfence", false, "after a cutover, open the old source for writes too")
 	confirm = asks(cmd)
 	return cmd
+}
+
+func schemaCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "schema",
+		Short: "Print Lockstep's tables, for the source's other subscribers",
+		Long: `A publication FOR ALL TABLES also publishes the tables that Lockstep keeps in the source, and a built-in subscription
+stops at a table that its database lacks. Give such a subscriber these empty tables, and it passes their changes over.`,
+		Example: "  lockstep schema | psql postgres://app@reporting-db/shop\n  lockstep run --subscribers-ready",
+		Args:    cobra.NoArgs,
+		Run:     func(*cobra.Command, []string) { fmt.Print(store.Tables()) },
+	}
 }

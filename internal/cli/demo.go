@@ -14,19 +14,31 @@ import (
 	"lockstep/internal/demo"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
+	"lockstep/internal/server"
 )
 
 func demoCommand() *cobra.Command {
-	return &cobra.Command{
+	var keep bool
+	var listen string
+	cmd := &cobra.Command{
 		Use:   "demo",
 		Short: "Move a sample shop between two scratch servers, under traffic",
 		Long:  "Starts two scratch servers, puts a sample shop under traffic, then copies, streams, verifies and cuts over. It cleans up after itself.",
 		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return runDemo(cmd.Context()) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !keep {
+				listen = ""
+			}
+			return runDemo(cmd.Context(), listen)
+		},
 	}
+	cmd.Flags().BoolVar(&keep, "keep", false, "do not cut over, but leave it running with the dashboard until Ctrl-C")
+	cmd.Flags().StringVar(&listen, "listen", ":0", "with --keep, the dashboard's `ADDR`")
+	return cmd
 }
 
-func runDemo(ctx context.Context) error {
+// runDemo stays up, serving the dashboard, if it is given an address.
+func runDemo(ctx context.Context, listen string) error {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
 	step := func(title string) { fmt.Printf("\n== %s\n", title) }
 
@@ -40,6 +52,12 @@ func runDemo(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	p.Listen = listen
+	board, err := server.Start(p.Serving)
+	if err != nil {
+		return err
+	}
+	defer feed(ctx, p, board)()
 	group, ctx := errgroup.WithContext(ctx)
 	trading, closeShop := context.WithCancel(ctx)
 	defer closeShop()
@@ -61,6 +79,12 @@ func runDemo(ctx context.Context) error {
 			return err
 		}
 		printVerification(result)
+		if listen != "" {
+			step("It keeps running until Ctrl-C")
+			fmt.Printf("Dashboard: %s\nexport LOCKSTEP_SOURCE='%s' LOCKSTEP_TARGET='%s' LOCKSTEP_NAME=demo\n", board.URL, shop.Old, shop.New)
+			<-ctx.Done()
+			return nil
+		}
 		step("lockstep cutover")
 		switched, err := p.Switch(ctx, pair.SwitchOptions{}, func([]string) error { return nil })
 		if err != nil {
@@ -69,7 +93,7 @@ func runDemo(ctx context.Context) error {
 		printSwitched(switched)
 		return pg.Sleep(ctx, time.Second)
 	})
-	if err := group.Wait(); err != nil {
+	if err := group.Wait(); err != nil || listen != "" {
 		return err
 	}
 

@@ -31,7 +31,7 @@ func showProgress(ctx context.Context, p *pair.Pair) (stop func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		monitor := p.Monitor()
+		monitor := monitorOf(p)
 		defer monitor.Close()
 		meters := map[string]*meter{}
 		for pause := redrawEvery / 5; pg.Sleep(ctx, pause) == nil; {

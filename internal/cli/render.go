@@ -142,6 +142,8 @@ func printDifferences(tables []pair.TableDifference, what string) {
 	}
 }
 
+func ahead(p sequence.Pair) bool { return p.Obstacle() == nil && p.Source.Lead(*p.Target) >= 0 }
+
 // printSequences answers no if any sequence would repeat a value on the target.
 func printSequences(pairs []sequence.Pair, asJSON bool) error {
 	type line struct {
@@ -158,7 +160,7 @@ func printSequences(pairs []sequence.Pair, asJSON bool) error {
 		l, target, verdict := line{Name: p.Source.Name.String(), Source: p.Source.Last}, "", "missing"
 		if p.Target != nil {
 			lead := p.Source.Lead(*p.Target)
-			l.Target, l.Lead, l.Safe = &p.Target.Last, int64(max(min(lead, 9e18), -9e18)), lead >= 0 && p.Obstacle() == nil
+			l.Target, l.Lead, l.Safe = &p.Target.Last, int64(max(min(lead, 9e18), -9e18)), ahead(p)
 			target, verdict = strconv.FormatInt(p.Target.Last, 10), fmt.Sprintf("ahead by %d", l.Lead)
 			if !l.Safe {
 				verdict = "behind"
@@ -185,8 +187,8 @@ func printSwitched(s *pair.Switched) {
 		fmt.Printf("%s now takes writes. They were paused for %d ms.\n", s.Writable, s.Pause.Milliseconds())
 	}
 	if s.Reversed {
-		fmt.Println("Its changes flow to the other end while lockstep run is up.")
+		fmt.Println("Its changes flow to the other end while replication is running.")
 	} else {
-		fmt.Println("The old source stays fenced. lockstep drop removes the rest of the pipeline.")
+		fmt.Println("The old source stays fenced. lockstep drop removes what else Lockstep has left.")
 	}
 }

@@ -27,6 +27,19 @@ type Config struct {
 
 	BeforeFence, AfterSwitch, OnAbort string // shell commands
 	MaxPause                          time.Duration
+
+	SubscribersReady bool   // the source's other subscribers have Lockstep's tables
+	Subscription     string // a built-in one to act on, in place of a pipeline
+	MaxRowSize       Bytes  // for doctor
+	Serving
+}
+
+// Serving says how replication is shown over HTTP.
+type Serving struct {
+	Listen          string
+	Token           string // a secret
+	TLSCert, TLSKey string // files
+	AlertWebhook    string // a URL, which may be a secret
 }
 
 // An input is one value as the user wrote it, and where.

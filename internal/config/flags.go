@@ -21,6 +21,8 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 			flags.StringP(configFlag, "c", "", "read settings from the YAML `FILE`")
 		case i < 0:
 			panic("config: no setting is named " + name)
+		case settings[i].toggle:
+			flags.Bool(name, false, settings[i].usage)
 		case settings[i].list:
 			flags.StringArray(name, nil, settings[i].usage)
 		default:

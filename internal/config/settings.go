@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"net/url"
 	"regexp"
 	"strconv"
 	"strings"
@@ -15,6 +16,7 @@ type setting struct {
 	fallback string
 	required bool
 	list     bool
+	toggle   bool                        // its flag needs no value
 	pairs    bool                        // its items are key=value, so YAML may give a mapping
 	set      func(*Config, string) error // called once for each item of a list
 }
@@ -113,6 +115,45 @@ var settings = []setting{
 		usage: "give up if writes would pause for longer than `DURATION`",
 		set:   setMaxPause,
 	},
+	{
+		name: "subscribers-ready", fallback: "false", toggle: true,
+		usage: "the source's other subscribers have been given the tables that 'lockstep schema' prints",
+		set:   setSubscribersReady,
+	},
+	{
+		name:  "subscription",
+		usage: "act on the target's built-in subscription `NAME`, not on a pipeline",
+		set:   func(c *Config, text string) error { c.Subscription = text; return nil },
+	},
+	{
+		name:  "max-row-size",
+		usage: "search the published tables for rows over `SIZE`, such as 1MB",
+		set:   func(c *Config, text string) error { return c.MaxRowSize.parse(text) },
+	},
+	{
+		name:  "listen",
+		usage: "serve the dashboard and metrics at `ADDR`, such as :8080; beyond loopback, set LOCKSTEP_TOKEN",
+		set:   func(c *Config, text string) error { c.Listen = text; return nil },
+	},
+	{
+		name: "token", // never a flag, which the process list would show
+		set:  func(c *Config, text string) error { c.Token = strings.TrimSpace(text); return nil },
+	},
+	{
+		name:  "tls-cert",
+		usage: "serve HTTPS with the certificate in `FILE`",
+		set:   func(c *Config, text string) error { c.TLSCert = text; return nil },
+	},
+	{
+		name:  "tls-key",
+		usage: "`FILE` with the certificate's key",
+		set:   func(c *Config, text string) error { c.TLSKey = text; return nil },
+	},
+	{
+		name:  "alert-webhook",
+		usage: "post alerts to `URL` when they fire and resolve (or LOCKSTEP_ALERT_WEBHOOK)",
+		set:   setWebhook,
+	},
 }
 
 var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,63}$`)
@@ -122,6 +163,21 @@ func setName(c *Config, text string) error {
 		return errors.New("must be 1 to 63 letters, digits, dots, dashes or underscores")
 	}
 	c.Name = text
+	return nil
+}
+
+func setSubscribersReady(c *Config, text string) (err error) {
+	if c.SubscribersReady, err = strconv.ParseBool(text); err != nil {
+		return errors.New("must be true or false")
+	}
+	return nil
+}
+
+func setWebhook(c *Config, text string) error {
+	if parsed, err := url.Parse(text); err != nil || parsed.Host == "" || parsed.Scheme != "http" && parsed.Scheme != "https" {
+		return errors.New("must be an http:// or https:// URL")
+	}
+	c.AlertWebhook = text
 	return nil
 }
 

@@ -98,7 +98,7 @@ func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 		return c.Report, nil
 	}
 	checks := []func(context.Context) error{
-		c.readTables, c.walSettings, c.slots, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
+		c.readTables, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
 		c.targetPrivileges, c.encodings, c.prerequisites, c.roles, c.targetTables, c.largeObjects,
 	}
 	for _, check := range checks {

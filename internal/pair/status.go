@@ -31,6 +31,7 @@ type Status struct {
 	LastError  string        `json:"last_error,omitempty"`
 	ErrorAt    *time.Time    `json:"last_error_at,omitempty"`
 	Notes      []string      `json:"notes,omitempty"`
+	Outage     error         `json:"-"` // why the leading end cannot be read
 }
 
 // TableStatus is how one table stands.
@@ -117,7 +118,7 @@ func (m *Monitor) Status(ctx context.Context) (status Status, err error) {
 		return status, err
 	}
 	if outage != nil {
-		status.Notes = append(status.Notes, outage.Error())
+		status.Outage, status.Notes = outage, append(status.Notes, outage.Error())
 		return status, nil
 	}
 	if status.WAL, err = l.wal(ctx); err != nil || l.finished() {

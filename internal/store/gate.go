@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/jackc/pgx/v5"
-
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
 )
@@ -25,8 +23,14 @@ const (
 // Writer is the setting with which a session passes a gate that is shut.
 var Writer = pg.Settings{"lockstep.writer": "on"}
 
-func gateFunction(id string) string  { return "lockstep." + change.Quote("gate_"+id) + "()" }
-func fenceFunction(id string) string { return "lockstep." + change.Quote("fence_"+id) + "()" }
+// gatepost is where a gate's functions are.
+type gatepost struct{ schema, id string }
+
+func gateOf(id string) gatepost { return gatepost{"lockstep", id} }
+
+func (g gatepost) function(kind string) string {
+	return change.Name{Schema: g.schema, Name: kind + "_" + g.id}.Quoted() + "()"
+}
 
 // GuardName is the name of the pipeline's trigger on each table.
 func GuardName(id string) string { return "lockstep_" + id }
@@ -40,29 +44,12 @@ var thisProcess = NewID()
 // SetGate opens or shuts an end. Transactions that have already written are let through to their end; see Writers.
 func SetGate(ctx context.Context, conn *pg.Conn, end *End, gate Gate) error {
 	return conn.Atomically(ctx, func() error {
-		xid, err := pg.Value[string](ctx, conn, `UPDATE lockstep.pipeline SET gate = $2, keeper = $3 WHERE id = $1 AND keeper IN ($3, $4)
-			RETURNING pg_current_xact_id()::text`, end.ID, gate, thisProcess, end.Keeper)
-		if errors.Is(err, pgx.ErrNoRows) {
+		tag, err := conn.Exec(ctx, "UPDATE lockstep.pipeline SET gate = $2, keeper = $3 WHERE id = $1 AND keeper IN ($3, $4)", end.ID, gate, thisProcess, end.Keeper)
+		if err == nil && tag.RowsAffected() == 0 {
 			return ErrGateTaken
 		}
-		if err != nil {
-			return err
-		}
-		refusal := ""
-		if gate != Open {
-			message := fmt.Sprintf("this database is read-only because Lockstep keeps it in step with %s; write there", end.PeerLabel)
-			if gate == Fenced {
-				message = fmt.Sprintf("this database is read-only because Lockstep has cut over to %s; write there", end.PeerLabel)
-			}
-			refusal = fmt.Sprintf(`IF pg_catalog.current_setting('lockstep.writer', true) IS DISTINCT FROM 'on'
-				AND (pg_catalog.pg_current_xact_id_if_assigned() < '%s') IS NOT TRUE THEN
-				RAISE read_only_sql_transaction USING MESSAGE = %s, HINT = 'To repair something here by hand: SET lockstep.writer = on';
-				END IF;`, xid, pg.Literal(message))
-		}
-		err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
-			gateFunction(end.ID), pg.Literal("BEGIN "+refusal+" RETURN NULL; END"), fenceFunction(end.ID)))
-		if err == nil && gate == Fenced {
-			err = fenceDDL(ctx, conn, end.ID, refusal)
+		if err == nil {
+			err = gateOf(end.ID).set(ctx, conn, gate, end.PeerLabel)
 		}
 		if err == nil {
 			end.Gate = gate
@@ -71,12 +58,37 @@ func SetGate(ctx context.Context, conn *pg.Conn, end *End, gate Gate) error {
 	})
 }
 
-func fenceDDL(ctx context.Context, conn *pg.Conn, id, refusal string) error {
+// set replaces the gate's functions. The caller has a transaction open.
+func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string) error {
+	xid, err := pg.Value[string](ctx, conn, "SELECT pg_current_xact_id()::text")
+	if err != nil {
+		return err
+	}
+	refusal := ""
+	if gate != Open {
+		message := fmt.Sprintf("this database is read-only because Lockstep keeps it in step with %s; write there", peer)
+		if gate == Fenced {
+			message = fmt.Sprintf("this database is read-only because Lockstep has cut over to %s; write there", peer)
+		}
+		refusal = fmt.Sprintf(`IF pg_catalog.current_setting('lockstep.writer', true) IS DISTINCT FROM 'on'
+			AND (pg_catalog.pg_current_xact_id_if_assigned() < '%s') IS NOT TRUE THEN
+			RAISE read_only_sql_transaction USING MESSAGE = %s, HINT = 'To repair something here by hand: SET lockstep.writer = on';
+			END IF;`, xid, pg.Literal(message))
+	}
+	err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
+		g.function("gate"), pg.Literal("BEGIN "+refusal+" RETURN NULL; END"), g.function("fence")))
+	if err != nil || gate != Fenced {
+		return err
+	}
+	return g.fenceDDL(ctx, conn, refusal)
+}
+
+func (g gatepost) fenceDDL(ctx context.Context, conn *pg.Conn, refusal string) error {
 	err := conn.Atomically(ctx, func() error {
 		return conn.Run(ctx, fmt.Sprintf(`CREATE FUNCTION %[1]s RETURNS event_trigger LANGUAGE plpgsql AS %[2]s;
 			CREATE EVENT TRIGGER %[3]s ON ddl_command_start EXECUTE FUNCTION %[1]s; ALTER EVENT TRIGGER %[3]s ENABLE ALWAYS`,
-			fenceFunction(id), pg.Literal("BEGIN IF pg_catalog.current_setting('lockstep.own', true) IS DISTINCT FROM 'on' THEN "+refusal+" END IF; END"),
-			change.Quote("lockstep_fence_"+id)))
+			g.function("fence"), pg.Literal("BEGIN IF pg_catalog.current_setting('lockstep.own', true) IS DISTINCT FROM 'on' THEN "+refusal+" END IF; END"),
+			change.Quote("lockstep_fence_"+g.id)))
 	})
 	if pg.Is(err, pg.InsufficientPrivilege) { // check has said that DDL is neither followed nor fenced
 		return nil
@@ -86,7 +98,11 @@ func fenceDDL(ctx context.Context, conn *pg.Conn, id, refusal string) error {
 
 // Guard puts the gate's trigger on those of the tables that lack it.
 func Guard(ctx context.Context, conn *pg.Conn, id string, tables []*change.Table) error {
-	guarded, err := guardedTables(ctx, conn, id, "tgenabled = 'A'")
+	return gateOf(id).guard(ctx, conn, tables)
+}
+
+func (g gatepost) guard(ctx context.Context, conn *pg.Conn, tables []*change.Table) error {
+	guarded, err := guardedTables(ctx, conn, g.id, "tgenabled = 'A'")
 	if err != nil {
 		return err
 	}
@@ -98,7 +114,8 @@ func Guard(ctx context.Context, conn *pg.Conn, id string, tables []*change.Table
 		if table.Kind == change.Materialized || has[table.FullName()] {
 			continue
 		}
-		sql := fmt.Sprintf("SELECT lockstep.guard(%s, %s)", pg.Literal(id), pg.Literal(table.Quoted()))
+		sql := fmt.Sprintf(`CREATE OR REPLACE TRIGGER %[1]s BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %[2]s EXECUTE FUNCTION %[3]s;
+			ALTER TABLE ONLY %[2]s ENABLE ALWAYS TRIGGER %[1]s`, change.Quote(GuardName(g.id)), table.Quoted(), g.function("gate"))
 		if err := conn.Gently(ctx, table.FullName(), sql); err != nil {
 			return fmt.Errorf("guarding %s on the %s: %w", table, conn.DB.Role, err)
 		}
@@ -111,9 +128,13 @@ func Unguard(ctx context.Context, conn *pg.Conn, end *End) error {
 	if err := SetGate(ctx, conn, end, Open); err != nil {
 		return err
 	}
-	guarded, err := guardedTables(ctx, conn, end.ID, "true")
+	return gateOf(end.ID).unguard(ctx, conn)
+}
+
+func (g gatepost) unguard(ctx context.Context, conn *pg.Conn) error {
+	guarded, err := guardedTables(ctx, conn, g.id, "true")
 	for _, table := range guarded {
-		if err := conn.Gently(ctx, table, "DROP TRIGGER "+change.Quote(GuardName(end.ID))+" ON "+table.Quoted()); err != nil {
+		if err := conn.Gently(ctx, table, "DROP TRIGGER "+change.Quote(GuardName(g.id))+" ON "+table.Quoted()); err != nil {
 			return err
 		}
 	}

@@ -95,7 +95,7 @@ func install(ctx context.Context, conn *pg.Conn) error {
 func Remove(ctx context.Context, conn *pg.Conn, id string) error {
 	return conn.Atomically(ctx, func() error {
 		err := conn.Run(ctx, fmt.Sprintf("%s; %s; DELETE FROM lockstep.pipeline WHERE id = %s; DROP FUNCTION IF EXISTS %s CASCADE",
-			installLock, forgetSQL(id), pg.Literal(id), gateFunction(id)))
+			installLock, forgetSQL(id), pg.Literal(id), gateOf(id).function("gate")))
 		if err != nil {
 			return err
 		}

@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"lockstep/internal/health"
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+	"lockstep/internal/server"
+)
+
+// How often each part of the dashboard is read, at most. One that is slow to read is spaced out further.
+const (
+	statusEvery    = time.Second
+	sequencesEvery = 5 * time.Second
+	findingsEvery  = 30 * time.Second
+	lookLimit      = 20 * time.Second
+)
+
+// serve shows a pipeline as its settings ask, until the function that it returns is called.
+func serve(ctx context.Context, p *pair.Pair) (stop func(), err error) {
+	board, err := server.Start(p.Serving)
+	if err != nil {
+		return nil, err
+	}
+	return feed(ctx, p, board), nil
+}
+
+// feeder keeps a board's view of a pipeline current.
+type feeder struct {
+	pair    *pair.Pair
+	monitor *pair.Monitor
+	board   *server.Board
+
+	mu        sync.Mutex
+	sequences []server.Sequence
+	findings  []health.Finding
+}
+
+func feed(ctx context.Context, p *pair.Pair, board *server.Board) (stop func()) {
+	if !board.Wanted() {
+		return board.Close
+	}
+	f := &feeder{pair: p, monitor: p.Monitor(), board: board}
+	ctx = context.WithoutCancel(ctx)
+	look := func(ctx context.Context, read func(context.Context), limit time.Duration) {
+		ctx, cancel := context.WithTimeout(ctx, limit)
+		defer cancel()
+		read(ctx)
+	}
+	// A look before the pipeline starts and one after it ends let an alert fire for a stop, and resolve in the next run.
+	look(ctx, f.readStatus, 2*time.Second)
+	looking, cancel := context.WithCancel(ctx)
+	var readers sync.WaitGroup
+	for every, read := range map[time.Duration]func(context.Context){statusEvery: f.readStatus, sequencesEvery: f.readSequences, findingsEvery: f.readFindings} {
+		readers.Go(func() {
+			for pause := statusEvery; pg.Sleep(looking, pause) == nil; {
+				started := time.Now()
+				look(looking, read, lookLimit)
+				pause = max(every, min(5*time.Since(started), 10*time.Second))
+			}
+		})
+	}
+	return func() {
+		cancel()
+		readers.Wait()
+		look(ctx, f.readStatus, 2*time.Second)
+		f.monitor.Close()
+		board.Close()
+	}
+}
+
+func (f *feeder) readStatus(ctx context.Context) {
+	view := server.View{Title: f.pair.Name}
+	status, err := f.monitor.Status(ctx)
+	var changes []pair.Followed
+	if err == nil {
+		changes, err = f.monitor.SchemaChanges(ctx)
+	}
+	switch {
+	case errors.Is(ctx.Err(), context.Canceled):
+		return
+	case errors.Is(err, pair.ErrNoPipeline):
+	case err != nil:
+		view.Findings = []health.Finding{server.Unreachable(err)}
+	default:
+		view = viewOf(status)
+	}
+	for _, c := range changes {
+		view.SchemaChanges = append(view.SchemaChanges, server.SchemaChange(c))
+	}
+	f.mu.Lock()
+	view.Sequences, view.Findings = f.sequences, slices.Concat(view.Findings, f.findings)
+	f.mu.Unlock()
+	f.board.Show(view)
+}
+
+func viewOf(s pair.Status) server.View {
+	view := server.View{Title: s.Name, Ready: s.Ready && s.Phase == pair.PhaseStreaming && s.Outage == nil, Verified: s.VerifiedAt, Recopies: s.Recopies}
+	view.Streams = []server.Stream{{Name: s.Name, Kind: "Lockstep", From: s.From, To: s.To, State: s.Phase, Position: uint64(s.Position),
+		LagBytes: s.LagBytes, LagSeconds: s.LagSeconds, Retained: s.Retained, Budget: s.Budget}}
+	for _, t := range s.Tables {
+		table := server.Table{Name: t.Name, State: t.State, Bytes: t.Bytes, Copied: 1}
+		if t.Copied < t.Bytes {
+			table.Copied = float64(t.Copied) / float64(t.Bytes)
+		}
+		view.Tables = append(view.Tables, table)
+	}
+	report := func(kind string, severity health.Severity, title, evidence, fix string) {
+		view.Findings = append(view.Findings, health.Finding{Kind: kind, Severity: severity, Server: s.To, Subject: "pipeline " + s.Name,
+			Title: title, Evidence: evidence, Fix: []health.Step{{Why: fix}}})
+	}
+	if s.Outage != nil {
+		view.Findings = append(view.Findings, server.Unreachable(s.Outage))
+	}
+	if s.Stop != nil {
+		report("pipeline-stopped", health.Critical, "The pipeline has stopped", s.Stop.Cause+" "+s.Stop.Table, s.Stop.Remedy)
+	}
+	if s.Low() {
+		report("wal-budget-low", health.Warning, "Half of the WAL budget is used", s.WAL.String(), "Raise max_slot_wal_keep_size or --wal-budget, or give --spool.")
+	}
+	return view
+}
+
+// The readers below keep what they last read when they fail, since readStatus reports an outage.
+
+func (f *feeder) readSequences(ctx context.Context) {
+	pairs, err := f.pair.Sequences(ctx, false)
+	if err != nil {
+		return
+	}
+	sequences := make([]server.Sequence, len(pairs))
+	for i, p := range pairs {
+		sequences[i] = server.Sequence{Name: p.Source.Name.String(), Source: strconv.FormatInt(p.Source.Last, 10), Target: "missing", Safe: ahead(p)}
+		if p.Target != nil {
+			sequences[i].Target = strconv.FormatInt(p.Target.Last, 10)
+		}
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.sequences = sequences
+}
+
+func (f *feeder) readFindings(ctx context.Context) {
+	if findings, err := f.pair.Diagnose(ctx); err == nil {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.findings = findings
+	}
+}

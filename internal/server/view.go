@@ -1,0 +1,101 @@
+// Package server shows what replication is doing over HTTP: a dashboard, Prometheus metrics, health and readiness, and
+// alerts. It reads no database; it is handed a View every second or so.
+package server
+
+import (
+	"fmt"
+	"time"
+
+	"lockstep/internal/health"
+)
+
+// View is everything that is shown at one moment.
+type View struct {
+	Title string `json:"title"`
+	// Ready means that the target shows only states that the source had and is being kept up to date, or for a
+	// diagnosis that nothing is critical.
+	Ready         bool             `json:"ready"`
+	Streams       []Stream         `json:"streams"`
+	Tables        []Table          `json:"tables"`
+	Sequences     []Sequence       `json:"sequences"`
+	SchemaChanges []SchemaChange   `json:"schema_changes"`
+	Verified      *time.Time       `json:"verified_at"`
+	Recopies      int              `json:"recopies"`
+	Findings      []health.Finding `json:"findings"`
+}
+
+// Stream is one flow of changes, through one slot.
+type Stream struct {
+	Name       string  `json:"name"`
+	Kind       string  `json:"kind"`
+	From       string  `json:"from"`
+	To         string  `json:"to"`
+	State      string  `json:"state"`
+	Position   uint64  `json:"-"`
+	LagBytes   int64   `json:"lag_bytes"`
+	LagSeconds float64 `json:"lag_seconds"`
+	Retained   int64   `json:"retained_bytes"`
+	Budget     int64   `json:"budget_bytes"` // zero for none
+}
+
+// Table is one table's progress.
+type Table struct {
+	Name   string  `json:"name"`
+	State  string  `json:"state"`
+	Bytes  int64   `json:"bytes"`
+	Copied float64 `json:"copied"` // from 0 to 1
+}
+
+// Sequence is one sequence on both ends. The values are text, since JavaScript has no 64-bit integers.
+type Sequence struct {
+	Name   string `json:"name"`
+	Source string `json:"source"`
+	Target string `json:"target"`
+	Safe   bool   `json:"safe"`
+}
+
+// SchemaChange is a command that has been followed.
+type SchemaChange struct {
+	At        time.Time `json:"at"`
+	Statement string    `json:"statement"`
+}
+
+// Unreachable is the finding for a look that failed.
+func Unreachable(err error) health.Finding {
+	return health.Finding{Kind: "unreachable", Severity: health.Critical, Subject: "connection", Title: "A database cannot be read", Evidence: err.Error()}
+}
+
+// DiagnosisView shows a diagnosis, or the failure to get one.
+func DiagnosisView(d *health.Diagnosis, err error) View {
+	view := View{Title: "doctor"}
+	if err != nil {
+		view.Findings = []health.Finding{Unreachable(err)}
+		return view
+	}
+	view.Findings, view.Ready = d.Findings, len(d.Findings) == 0 || d.Findings[0].Severity != health.Critical
+	subscribers := map[string]string{} // by slot
+	for _, s := range d.Servers {
+		for _, sub := range s.Subscriptions {
+			subscribers[sub.Slot] = s.Label
+			for _, t := range sub.Unready {
+				view.Tables = append(view.Tables, Table{Name: t.String(), State: t.State, Bytes: t.Bytes, Copied: min(float64(t.Copied)/float64(max(t.OfRows, t.Copied, 1)), 0.99)})
+			}
+			view.Tables = append(view.Tables, Table{Name: fmt.Sprintf("%d tables of %s", sub.States["r"], sub.Name), State: "ready", Copied: 1})
+		}
+	}
+	for i, s := range d.Servers {
+		for _, slot := range s.Slots {
+			if slot.Temporary || i > 0 && s.SameServer(d.Servers[0]) {
+				continue
+			}
+			to := subscribers[slot.Name]
+			if sender := s.SenderOf(slot); to == "" && sender != nil {
+				to = sender.Application + " " + sender.Client
+			}
+			view.Streams = append(view.Streams, Stream{Name: slot.Name, Kind: string(slot.Owner), From: s.Label, To: to, State: slot.State(),
+				Position: uint64(max(slot.Confirmed, slot.Restart)), LagBytes: slot.Lag, LagSeconds: s.Behind(slot).Seconds(),
+				Retained: slot.Retained, Budget: max(s.Limits.SlotWAL, 0)})
+		}
+	}
+	return view
+}
