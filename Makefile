@@ -22,9 +22,9 @@ SEED ?= $(shell date +%s)
 chaos:
 	$(with_postgres) go test -count=1 -timeout 0 -v ./test -run '^TestChaos$$' -faults $(FAULTS) -seed $(SEED)
 
-# The tests of memory at full size: a transaction of 10M rows, and a row of 200 MB.
+# At full size: the memory for a transaction of 10M rows and a row of 200 MB, and the WAL for a lost slot.
 size:
-	$(with_postgres) go test -count=1 -timeout 0 -v ./test -run '^TestMemory' -full-size
+	$(with_postgres) go test -count=1 -timeout 0 -v ./test -run '^TestMemory|^TestRecoveryMoves' -full-size
 
 FUZZTIME ?= 30s
 fuzz:

@@ -53,6 +53,7 @@ var faults = []fault{
 	{"half-open", 10, false, func(c *chaos) { p := c.proxy(); c.settle(); p.Hang(c.connection()); c.settle(); p.Heal() }},
 	{"crash source", 50, false, func(c *chaos) { c.restart(scratch.Immediate, c.source) }}, // which moves the slot back
 	{"crash target", 70, false, func(c *chaos) { c.restart(scratch.Immediate, c.target) }},
+	{"crash target as it acknowledges", 25, false, (*chaos).crashAtAcknowledgement},
 	{"crash both", 20, false, func(c *chaos) { c.restart(scratch.Immediate, c.source, c.target) }},
 	{"restart", 30, false, func(c *chaos) { c.restart(scratch.Fast, c.database()) }},
 	{"lock", 50, false, func(c *chaos) { defer c.target.block("ledger")(); c.moment() }},
@@ -194,6 +195,14 @@ func (c *chaos) restart(mode scratch.StopMode, databases ...*Database) {
 	for _, db := range databases {
 		must(c.t, db.Server.Start(c.t.Context()))
 	}
+}
+
+// crashAtAcknowledgement strikes when the source has just been let forget what the target must therefore have on disk.
+func (c *chaos) crashAtAcknowledgement() {
+	c.settle()
+	c.source.SQL(`SET statement_timeout = '30s'; DO $$ DECLARE was pg_lsn := pg_current_wal_lsn(); BEGIN
+		WHILE NOT EXISTS (SELECT FROM pg_replication_slots WHERE confirmed_flush_lsn > was) LOOP PERFORM pg_sleep(0.005); END LOOP; END $$`)
+	c.restart(scratch.Immediate, c.target)
 }
 
 func (c *chaos) restoreTarget() {

@@ -8,7 +8,7 @@ import (
 	"testing"
 )
 
-var fullSize = flag.Bool("full-size", false, "run the tests of size with as much data as the README claims")
+var fullSize = flag.Bool("full-size", false, "run the tests of size with millions of rows, or a row of 200 MB")
 
 // inMemory applies a change with a new process, and checks the most memory that it had.
 func (p *Pipeline) inMemory(limit int64, change string) {
@@ -18,8 +18,10 @@ func (p *Pipeline) inMemory(limit int64, change string) {
 	// Not through psql, whose time is limited.
 	_, err := p.Source.Connect().Exec(p.t.Context(), change)
 	must(p.t, err)
-	for p.Call("wait", "--timeout", "60s").Code != 0 && run.Running() && *fullSize {
+	for *fullSize && run.Running() && p.Call("wait", "--timeout", "60s").Code != 0 {
+		p.t.Log("still applying")
 	}
+	p.Wait()
 	run.Terminate()
 	peak := int64(run.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) //nolint:unconvert // it is narrower on some systems
 	if runtime.GOOS != "darwin" {

@@ -1,6 +1,7 @@
 package pair
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -56,8 +57,8 @@ func (l *link) lease(ctx context.Context, urgent bool) (*store.Lease, context.Co
 		err = fmt.Errorf("the pipeline has turned around: %w: %w", store.ErrWanted, pg.ErrRetry)
 	}
 	if err != nil {
-		lease.Release()
-		return nil, nil, err
+		defer lease.Release()
+		return nil, nil, cmp.Or(context.Cause(ctx), err)
 	}
 	return lease, ctx, nil
 }
@@ -70,8 +71,8 @@ func (l *link) takeOver(ctx context.Context, urgent bool) (*engine, context.Cont
 	}
 	e, err := l.start(ctx, lease)
 	if err != nil {
-		lease.Release()
-		return nil, nil, err
+		defer lease.Release()
+		return nil, nil, cmp.Or(context.Cause(ctx), err) // losing the lease shows in the work only as a cancellation
 	}
 	return e, ctx, nil
 }
