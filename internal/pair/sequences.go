@@ -29,5 +29,8 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 		pairs, err = syncer.Read(ctx, l.from.conn, l.to.conn)
 		return err
 	})
+	for i, pair := range pairs {
+		pairs[i] = pair.WithoutEcho()
+	}
 	return pairs, err
 }

@@ -2,7 +2,6 @@
 package sequence
 
 import (
-	"math"
 	"time"
 
 	"lockstep/internal/change"
@@ -16,6 +15,8 @@ type Sequence struct {
 	Cycle               bool
 	Last                int64
 	Called              bool // Last has been handed out
+
+	note note // zero if Lockstep has never set it
 }
 
 // The margin is what the source is expected to use in the horizon, and at least the floor, for a sequence that is idle
@@ -45,18 +46,20 @@ func (s Sequence) left() uint64 { return (uint64(s.Max-s.Min) - s.offset(s.Last)
 // Lead returns how many values other is ahead of s, negative if it is behind. In a cycle, ahead is the shorter way.
 func (s Sequence) Lead(other Sequence) float64 {
 	here, there := s.offset(s.Last), s.offset(min(max(other.Last, s.Min), s.Max))
-	steps := float64((max(here, there) - min(here, there)) / s.stride())
-	if (max(here, there)-min(here, there))%s.stride() != 0 {
+	distance, behind := max(here, there)-min(here, there), there < here
+	steps := float64(distance / s.stride())
+	if distance%s.stride() != 0 {
 		steps += 0.5
 	}
-	if there < here {
+	if last := uint64(s.Max-s.Min) / s.stride(); s.Cycle && distance/s.stride() > last/2 {
+		// Round the end: the values that the one has left, and the other's from the start.
+		steps, behind = float64((uint64(s.Max-s.Min)-max(here, there))/s.stride()+1+min(here, there)/s.stride()), !behind
+	}
+	if behind {
 		steps = -steps
 	}
 	if s.Called != other.Called {
 		steps += map[bool]float64{true: 1, false: -1}[other.Called]
-	}
-	if lap := float64(uint64(s.Max-s.Min)/s.stride()) + 1; s.Cycle {
-		steps -= lap * math.Round(steps/lap)
 	}
 	return steps
 }

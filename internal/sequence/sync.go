@@ -18,8 +18,8 @@ type Pair struct {
 	Target *Sequence // nil if the target lacks it
 }
 
-// Syncer remembers how fast each sequence moves. The target's value is only ever worked out from the source's, so
-// syncing again, or back and forth, does not drive it up.
+// Syncer remembers how fast each sequence moves. The target's value is only ever worked out from what the application
+// has used, so syncing again, or back and forth, does not drive it up.
 type Syncer struct {
 	Selection config.Selection
 	seen      map[uint32]sample
@@ -42,7 +42,7 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 	}
 	byName := make(map[change.Name]bool, len(theirs))
 	for _, sequence := range theirs {
-		byName[sequence.Name] = true
+		byName[sequence.Name] = !s.outside(sequence)
 	}
 	ours, err := list(ctx, source, func(l listed) bool {
 		return s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() || byName[l.Name])
@@ -68,18 +68,30 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 	for i, sequence := range sources {
 		pairs[i] = Pair{sequence, namesakes[sequence.Name]}
 	}
-	s.measure(sources)
+	s.measure(sources, time.Now())
 	return pairs, err
+}
+
+// outside reports whether a sequence of the target's is its own, because it serves only a table that is left out.
+func (s *Syncer) outside(l listed) bool {
+	return len(s.Selection.Sequences) == 0 && l.Serves != nil && !s.Selection.Table(l.Serves[0], l.Serves[1])
 }
 
 type listed struct {
 	Sequence
 	Readable bool
+	Serves   []string // the schema and name of the plain, unguarded table that owns it and alone uses it, if any
 }
 
 func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]listed, error) {
 	all, err := pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
-			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE
+			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
+			(SELECT (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
+				WHERE t.oid = owner.refobjid AND t.relkind = 'r' AND NOT t.relispartition
+					AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.oid AND tgname ^@ 'lockstep_')
+					AND NOT EXISTS (SELECT FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
+						WHERE (refclassid, refobjid, classid) = (c.tableoid, c.oid, d.tableoid) AND adrelid <> t.oid))
+				FROM pg_depend owner WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i') LIMIT 1)
 		FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
 		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`)
 	return slices.DeleteFunc(all, func(l listed) bool { return !chosen(l) }), err
@@ -113,7 +125,7 @@ func read(ctx context.Context, conn *pg.Conn, all []listed) ([]Sequence, error) 
 			sequences = append(sequences, l.Sequence)
 		}
 	}
-	return sequences, nil
+	return sequences, recall(ctx, conn, sequences)
 }
 
 // busy marks the errors that DDL on a sequence causes for a moment.
@@ -125,8 +137,8 @@ func busy(err error) error {
 }
 
 // measure follows a rise in the rate at once, and a fall over about the horizon.
-func (s *Syncer) measure(sequences []Sequence) {
-	now, seen := time.Now(), make(map[uint32]sample, len(sequences))
+func (s *Syncer) measure(sequences []Sequence, now time.Time) {
+	seen := make(map[uint32]sample, len(sequences))
 	for _, sequence := range sequences {
 		last, known := s.seen[sequence.ID]
 		elapsed := now.Sub(last.at)
@@ -134,8 +146,12 @@ func (s *Syncer) measure(sequences []Sequence) {
 		case !known:
 			last = sample{sequence, now, 0}
 		case elapsed >= 100*time.Millisecond:
+			from := last.Sequence
+			if last.note != sequence.note { // what Lockstep has added is not use
+				from.Last, from.Called = min(max(sequence.note.Value, from.Min), from.Max), sequence.note.Called
+			}
 			faded := last.rate * max(1-elapsed.Seconds()/horizon.Seconds(), 0)
-			last = sample{sequence, now, max(last.Lead(sequence)/elapsed.Seconds(), faded)}
+			last = sample{sequence, now, max(from.Lead(sequence)/elapsed.Seconds(), faded)}
 		}
 		seen[sequence.ID] = last
 	}
@@ -149,34 +165,30 @@ func (s *Syncer) Sync(ctx context.Context, source, target *pg.Conn) error {
 	if err != nil {
 		return err
 	}
-	var moves []Sequence
+	var moves []move
 	for _, pair := range pairs {
-		margin := pair.Source.margin(s.seen[pair.Source.ID].rate)
-		// A target whose definition differs has yet to get the DDL, or is the user's own: its limits hold.
-		if pair.Target != nil && pair.Source.Lead(*pair.Target) < float64(margin)/2 {
-			if next := pair.within(margin); next.Last != pair.Target.Last || next.Called != pair.Target.Called {
-				moves = append(moves, next)
-			}
+		if pair.Target == nil {
+			continue
+		}
+		if m, needed := pair.keepAhead(s.seen[pair.Source.ID].rate); needed {
+			moves = append(moves, m)
 		}
 	}
 	return set(ctx, target, moves)
 }
 
-// Finish sets every sequence from a source that has been fenced, backward too if the source's was restarted. nextval
-// gets past a fence, so one that is in use keeps its margin.
+// Finish sets every sequence from a source that has been fenced, backward too if the source's was restarted.
 func (s *Syncer) Finish(ctx context.Context, source, target *pg.Conn) error {
 	pairs, err := s.Read(ctx, source, target)
 	if err != nil {
 		return err
 	}
-	moves := make([]Sequence, len(pairs))
+	moves := make([]move, len(pairs))
 	for i, pair := range pairs {
 		if err := pair.Obstacle(); err != nil {
 			return err
 		}
-		if moves[i] = pair.Source; pair.Source.Called {
-			moves[i] = pair.within(pair.Source.margin(s.seen[pair.Source.ID].rate))
-		}
+		moves[i] = pair.handOver(s.seen[pair.Source.ID].rate)
 	}
 	return set(ctx, target, moves)
 }
@@ -189,27 +201,6 @@ func (p Pair) Obstacle() error {
 	case p.Source.Last < p.Target.Min || p.Source.Last > p.Target.Max:
 		return &change.Stop{Cause: fmt.Sprintf("the sequence %s is at %d, outside its range on the target", p.Source.Name, p.Source.Last),
 			Remedy: "widen it there with ALTER SEQUENCE"}
-	}
-	return nil
-}
-
-func (p Pair) within(margin uint64) Sequence {
-	next := p.Source.ahead(margin)
-	next.Last = min(max(next.Last, p.Target.Min), p.Target.Max)
-	return next
-}
-
-func set(ctx context.Context, target *pg.Conn, sequences []Sequence) error {
-	for some := range slices.Chunk(sequences, perQuery) {
-		var script strings.Builder
-		for _, s := range some {
-			fmt.Fprintf(&script, "SELECT setval(%s, '%d', %t);", pg.Literal(s.Quoted()), s.Last, s.Called)
-		}
-		if err := target.Run(ctx, impatient+script.String()); pg.Is(err, pg.InsufficientPrivilege) {
-			return &change.Stop{Cause: "cannot set a sequence on the target: " + pg.Explain(err), Remedy: "GRANT UPDATE on it to " + change.Quote(target.DB.User)}
-		} else if err != nil {
-			return busy(err)
-		}
 	}
 	return nil
 }

@@ -22,6 +22,8 @@ var (
 	sourceSQL string
 	//go:embed target.sql
 	targetSQL string
+	//go:embed sequences.sql
+	sequencesSQL string
 )
 
 // keySQL starts a test for a usable identity index on the pg_class row c. Before 18 generated columns are not sent, so
@@ -88,7 +90,7 @@ func install(ctx context.Context, conn *pg.Conn) error {
 	}
 	functions := strings.NewReplacer("{{shape}}", pg.ShapeSQL, "{{tables}}", pg.TablesSQL, "{{need}}", NeedSQL,
 		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + targetSQL)
-	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", tablesSQL, functions, sealSQL, Format))
+	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", tablesSQL+sequencesSQL, functions, sealSQL, Format))
 }
 
 // Remove deletes this end's record of a pipeline, and with the last one the schema.

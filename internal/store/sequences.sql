@@ -1,0 +1,7 @@
+
+-- Sequences that Lockstep has moved on this end. One that is still where it was put has handed out nothing since.
+CREATE TABLE lockstep.moved_sequence (
+  relation oid PRIMARY KEY,
+  value bigint NOT NULL, called boolean NOT NULL,    -- where it was put
+  used bigint NOT NULL, used_called boolean NOT NULL -- how far the application had come; the rest is margin
+);
