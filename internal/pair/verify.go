@@ -26,6 +26,8 @@ type VerifyOptions struct {
 	Tables   []string // patterns; all if there are none
 	Repair   bool
 	Progress func(done, total int64)
+
+	schemaOnly bool
 }
 
 // Verification is the outcome of a Verify.
@@ -100,7 +102,7 @@ func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification
 	if !result.Equal {
 		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = NULL")
 	}
-	if len(options.Tables) == 0 {
+	if len(options.Tables) == 0 && !options.schemaOnly {
 		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = now(), unguarded = false")
 	}
 	return result, nil
@@ -198,7 +200,7 @@ func (v *verifier) compare(ctx context.Context, chosen func(*change.Table) bool,
 		if err == nil && withSchema {
 			withSchema, err = v.compareSchemas(ctx, &at, chosen, result)
 		}
-		if err == nil {
+		if err == nil && !v.schemaOnly {
 			result.Position = at.Position
 			moved, err = v.compareRows(ctx, &at, left, result)
 		}
@@ -216,6 +218,7 @@ func (v *verifier) compare(ctx context.Context, chosen func(*change.Table) bool,
 func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*change.Table) bool, result *Verification) (bool, error) {
 	want, have, err := sink.Plans(ctx, at.source, at.target, at.Tables, v.selection(v.from))
 	if errors.Is(err, pg.ErrRetry) {
+		slog.Info("the schema could not be read this time", "because", err)
 		return true, nil
 	} else if err != nil {
 		return false, err
@@ -232,8 +235,7 @@ func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*ch
 		theirs := want.Belongings(func(e *schema.Entry) bool { return picked[e.Key] })
 		want = want.Where(func(e *schema.Entry) bool { return theirs[e.Key] })
 	}
-	// A table that was there before is used as it is, and what is held is different on purpose.
-	ignored := want.Belongings(func(e *schema.Entry) bool { return kept[e.Key] && e.Kind == "TABLE" })
+	ignored := schema.Set{} // what is held is different on purpose
 	for _, hold := range at.holds {
 		key := schema.Key{Kind: hold.Kind, Schema: hold.Schema, Name: hold.Table + " " + hold.Name}
 		if hold.Kind == "ROW SECURITY" {
@@ -244,7 +246,17 @@ func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*ch
 	for _, e := range want {
 		ignored[e.Key] = ignored[e.Key] || e.Kind == "COMMENT" && slices.ContainsFunc(e.Needs, func(k schema.Key) bool { return k.Kind == "FK CONSTRAINT" && ignored[k] })
 	}
-	differences := schema.Compare(want.Without(ignored), have)
+	// A table that was there before is used as it is, and the target may add to any. Neither should come as a surprise.
+	asItIs := want.Belongings(func(e *schema.Entry) bool { return kept[e.Key] && e.Kind == "TABLE" })
+	differences := schema.Compare(want.Without(ignored).Without(asItIs), have)
+	var notes []string
+	for _, d := range schema.Compare(want.Without(ignored).Where(func(e *schema.Entry) bool { return asItIs[e.Key] }), have) {
+		notes = append(notes, fmt.Sprintf("%s is %s, whose own table is used as it is", d.Object, d.Problem))
+	}
+	attached := have.Belongings(func(e *schema.Entry) bool { return picked[e.Key] })
+	for _, e := range have.Without(want.Keys()).Where(func(e *schema.Entry) bool { return attached[e.Key] }) {
+		notes = append(notes, fmt.Sprintf("%s is only on the target", e.Key))
+	}
 	var targets map[change.Name]*change.Table
 	err = at.target.Read(ctx, func(conn *pg.Conn) error {
 		all, err := conn.Tables(ctx, "")
@@ -259,7 +271,7 @@ func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*ch
 		key, now := schema.TableKey(table), current[table.ID]
 		switch there := targets[table.FullName()]; {
 		case now == nil:
-		case there == nil && (ignored[key] || table.Extension):
+		case there == nil && (ignored[key] || asItIs[key] || table.Extension):
 			differences = append(differences, schema.Difference{Object: key.String(), Problem: "missing on the target"})
 		case there != nil:
 			differences = append(differences, schema.Columns(now, there, !kept[key])...)
@@ -270,7 +282,7 @@ func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*ch
 			return true, err
 		}
 	}
-	result.Schema = append(result.Schema, differences...)
+	result.Schema, result.Notes = append(result.Schema, differences...), append(result.Notes, notes...)
 	return false, nil
 }
 

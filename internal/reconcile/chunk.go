@@ -44,9 +44,12 @@ func Sizes(ctx context.Context, conn *pg.Conn, tables []*change.Table) ([]Size, 
 }
 
 // Chunks splits a table into ranges that cover all that the ones in done, which are in order, do not.
-func (s Size) Chunks(done []Chunk) []Chunk {
+func (s Size) Chunks(done []Chunk) []Chunk { return s.split(chunksPerTable, done) }
+
+// split aims at so many chunks for the whole table.
+func (s Size) split(count int, done []Chunk) []Chunk {
 	perPage := max(s.Bytes/max(s.Pages, 1), 1)
-	step := max(min(max(s.Bytes/chunksPerTable, smallestChunk), largestChunk)/perPage, 1)
+	step := min(max(s.Bytes/int64(count), smallestChunk), largestChunk)/perPage + 1
 	var chunks []Chunk
 	var next int64
 	for _, gap := range append(done[:len(done):len(done)], Chunk{First: Open, End: Open}) {

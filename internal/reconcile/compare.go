@@ -76,7 +76,7 @@ func (t tally) most() int64   { return max(t.rows[source], t.rows[target]) }
 
 type compared struct {
 	Pair
-	chunks [2][]Chunk
+	sizes  [2]Size
 	mu     sync.Mutex
 	total  tally
 	moved  bool
@@ -90,7 +90,7 @@ func (c Comparison) Run(ctx context.Context, pairs []Pair, each func(Difference)
 	}
 	var mu sync.Mutex
 	var done int64
-	err = c.scan(ctx, tables, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
+	err = c.scan(ctx, tables, chunksPerTable, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
 		var rows, sum int64
 		err := conn.QueryRow(ctx, fmt.Sprintf("SELECT count(*), coalesce(mod(sum(%s), %d), 0)::bigint%s",
 			t.hash(end == source), modulus, t.rows(end, chunk)), pgx.QueryExecModeExec).Scan(&rows, &sum)
@@ -143,7 +143,7 @@ func (c Comparison) measure(ctx context.Context, pairs []Pair) (tables []*compar
 			return nil, 0, err
 		}
 		for i, size := range sizes {
-			tables[i].chunks[end] = size.Chunks(nil)
+			tables[i].sizes[end] = size
 			bytes += size.Bytes
 		}
 	}
@@ -151,14 +151,14 @@ func (c Comparison) measure(ctx context.Context, pairs []Pair) (tables []*compar
 }
 
 // scan calls read for every chunk of the tables, on both ends at once. It may call it again for a chunk that failed.
-func (c Comparison) scan(ctx context.Context, tables []*compared, read func(*pg.Conn, *compared, int, Chunk) error) error {
+func (c Comparison) scan(ctx context.Context, tables []*compared, chunks int, read func(*pg.Conn, *compared, int, Chunk) error) error {
 	ends, ctx := errgroup.WithContext(ctx)
 	for end := range 2 {
 		ends.Go(func() error {
 			group, ctx := errgroup.WithContext(ctx)
 			group.SetLimit(c.Workers)
 			for _, t := range tables {
-				for _, chunk := range t.chunks[end] {
+				for _, chunk := range t.sizes[end].split(chunks, nil) {
 					group.Go(func() error {
 						err := c.snapshot(end).ReadTable(ctx, t.table(end), func(conn *pg.Conn) error { return read(conn, t, end, chunk) })
 						return t.note(err)
@@ -206,7 +206,7 @@ func (t *compared) hashes(end int, chunk Chunk, bits int) string {
 func (c Comparison) narrow(ctx context.Context, t *compared, d *Difference) error {
 	b := buckets{tallies: map[int64]tally{0: t.total}}
 	for b.rows() > listable {
-		// Aim at 32 rows a bucket. Every chunk reports on every bucket, so start with few.
+		// Aim at 32 rows a bucket. Every chunk reports on every bucket, so there are few of either.
 		more := min(bits.Len64(uint64(b.rows()/32/int64(len(b.tallies)))), bits.Len(uint(maxBuckets/len(b.tallies)))-1, 14)
 		if more < 2 || b.bits+more > 62 {
 			break
@@ -237,7 +237,7 @@ func (c Comparison) narrow(ctx context.Context, t *compared, d *Difference) erro
 func (c Comparison) split(ctx context.Context, t *compared, b buckets, more int) (buckets, error) {
 	finer := buckets{bits: b.bits + more, tallies: map[int64]tally{}}
 	keys := slices.Collect(maps.Keys(b.tallies))
-	err := c.scan(ctx, []*compared{t}, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
+	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
 		sums, err := pg.Rows[struct{ Key, Rows, Sum int64 }](ctx, conn, fmt.Sprintf("SELECT hash & %d, count(*), mod(sum(hash), %d)::bigint FROM %s GROUP BY 1",
 			int64(1)<<finer.bits-1, modulus, t.hashes(end, chunk, b.bits)), pgx.QueryExecModeDescribeExec, keys)
 		if err != nil {
@@ -264,7 +264,7 @@ type hashedRow struct {
 // list fetches the hash of every row in some buckets, and adds those that have no partner to the difference.
 func (c Comparison) list(ctx context.Context, t *compared, bits int, keys []int64, d *Difference) error {
 	var rows [2][]hashedRow
-	err := c.scan(ctx, []*compared{t}, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
+	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
 		found, err := pg.Rows[hashedRow](ctx, conn, "SELECT hash, tid FROM "+t.hashes(end, chunk, bits), pgx.QueryExecModeDescribeExec, keys)
 		if err != nil {
 			return err
@@ -277,7 +277,9 @@ func (c Comparison) list(ctx context.Context, t *compared, bits int, keys []int6
 		return nil
 	})
 	for _, list := range rows {
-		slices.SortFunc(list, func(a, b hashedRow) int { return cmp.Compare(a.Hash, b.Hash) })
+		slices.SortFunc(list, func(a, b hashedRow) int { // of identical rows, the same ones are left over each time
+			return cmp.Or(cmp.Compare(a.Hash, b.Hash), cmp.Compare(a.TID.BlockNumber, b.TID.BlockNumber), cmp.Compare(a.TID.OffsetNumber, b.TID.OffsetNumber))
+		})
 	}
 	for ours, theirs := rows[source], rows[target]; len(ours)+len(theirs) > 0; {
 		switch {

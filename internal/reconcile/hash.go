@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -31,8 +32,8 @@ func (p Pair) values(onSource bool) (expressions []string, exact []bool) {
 	for _, c := range p.Source.Stored() {
 		expression, there := change.Quote(c.Name), p.Target.Column(c.Name)
 		retyped := there.Type != c.Type
-		if retyped && onSource && there.BuiltIn() { // as the target read it
-			expression += "::text::" + there.Type
+		if retyped && onSource && there.BuiltIn() { // as the target read it: a cast to text prints some types otherwise
+			expression = fmt.Sprintf("CASE num_nulls(%[1]s) WHEN 0 THEN format('%%s', %[1]s)::%s END", expression, there.Type)
 		}
 		expressions, exact = append(expressions, expression), append(exact, !retyped && slices.Contains(sentExactly, c.TypeID))
 	}
