@@ -46,6 +46,14 @@ func (r Report) Of(level Level) []Finding {
 	return slices.DeleteFunc(slices.Clone(r), func(f Finding) bool { return f.Level != level })
 }
 
+func (r Report) lines() []string {
+	lines := make([]string, len(r))
+	for i, finding := range r {
+		lines[i] = finding.String()
+	}
+	return lines
+}
+
 func (r *Report) add(level Level, remedy, format string, args ...any) {
 	*r = append(*r, Finding{level, fmt.Sprintf(format, args...), remedy})
 }
@@ -99,7 +107,7 @@ func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 	}
 	checks := []func(context.Context) error{
 		c.readTables, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
-		c.targetPrivileges, c.encodings, c.prerequisites, c.roles, c.targetTables, c.largeObjects,
+		c.targetPrivileges, c.encodings, c.prerequisites, c.extensions, c.roles, c.targetTables, c.largeObjects,
 	}
 	for _, check := range checks {
 		if err := check(ctx); err != nil {

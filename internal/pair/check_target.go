@@ -73,6 +73,45 @@ func (c *checker) prerequisites(ctx context.Context) error {
 	return c.databaseSettings(ctx)
 }
 
+// extensions tries those that only a superuser is sure to be allowed, since managed services allow some more.
+func (c *checker) extensions(ctx context.Context) error {
+	if !c.fresh || c.to.Superuser {
+		return nil
+	}
+	used, err := pg.Values[string](ctx, c.from.conn, "SELECT extname FROM pg_extension")
+	if err != nil {
+		return err
+	}
+	doubtful, err := pg.Values[string](ctx, c.to.conn, `SELECT quote_ident(name) FROM pg_available_extensions JOIN pg_available_extension_versions USING (name)
+		WHERE name = ANY ($1) AND installed_version IS NULL AND version = default_version AND superuser AND NOT trusted ORDER BY 1`, used)
+	for _, name := range doubtful {
+		allowed, err := c.to.conn.Allowed(ctx, "CREATE SCHEMA lockstep_check; SET LOCAL search_path = lockstep_check; CREATE EXTENSION "+name+" CASCADE")
+		if pg.Transient(err) {
+			return err
+		}
+		if !allowed {
+			c.add(Obstacle, "as a superuser on the target, CREATE EXTENSION "+name, "%s may not create the extension %s on the target", c.to.User, name)
+		}
+	}
+	return err
+}
+
+// targetSchemas checks those that are there already. It reports whether their tables can be looked at.
+func (c *checker) targetSchemas(ctx context.Context) (bool, error) {
+	var schemas, names []string
+	for _, table := range c.tables {
+		schemas, names = append(schemas, table.Schema), append(names, table.Name)
+	}
+	closed, err := pg.Values[string](ctx, c.to.conn, `SELECT DISTINCT quote_ident(nspname) FROM unnest($1::name[], $2::name[]) AS t(nspname, name)
+		JOIN pg_namespace n USING (nspname) WHERE NOT has_schema_privilege(n.oid, 'USAGE')
+			OR NOT has_schema_privilege(n.oid, 'CREATE') AND NOT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = name) ORDER BY 1`, schemas, names)
+	if len(closed) > 0 {
+		c.add(Obstacle, fmt.Sprintf("on the target, GRANT USAGE, CREATE ON SCHEMA %s TO %s", strings.Join(closed, ", "), change.Quote(c.to.User)),
+			"%s may not create tables in these schemas of the target: %s", c.to.User, some(closed))
+	}
+	return err == nil && len(closed) == 0, err
+}
+
 // databaseSettings names what ALTER DATABASE has set on the source only. They are often tuning for one machine, so they
 // are not copied.
 func (c *checker) databaseSettings(ctx context.Context) error {
@@ -133,6 +172,9 @@ func (c *checker) roles(ctx context.Context) error {
 func (c *checker) targetTables(ctx context.Context) error {
 	if !c.fresh {
 		return nil
+	}
+	if usable, err := c.targetSchemas(ctx); !usable {
+		return err
 	}
 	targets, err := c.to.conn.Namesakes(ctx, c.tables)
 	if err != nil {

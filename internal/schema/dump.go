@@ -76,7 +76,7 @@ func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan,
 	}
 	var complaint bytes.Buffer
 	command := exec.CommandContext(ctx, filepath.Join(dir, "pg_dump"), args...)
-	command.Env, command.Stderr = append(conn.Environment(), "LC_ALL=C"), &complaint
+	command.Env, command.Stderr = dumpEnvironment(conn), &complaint
 	output, err := command.Output()
 	if err != nil {
 		return nil, dumpError(conn.DB.Role, strings.TrimSpace(complaint.String()), err)
@@ -84,6 +84,21 @@ func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan,
 	entries, err := parseArchive(output)
 	plan := Plan(entries)
 	return plan.Without(plan.Dependents(isLocksteps)), err
+}
+
+// dumpEnvironment turns the role's timeouts off from the start. pg_dump sees to most of them itself, but only later.
+func dumpEnvironment(conn *pg.Conn) []string {
+	env, options := conn.Environment(), "PGOPTIONS="
+	for _, variable := range env {
+		if strings.HasPrefix(variable, "PGOPTIONS=") {
+			options = variable
+		}
+	}
+	options += " -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 -c idle_in_transaction_session_timeout=0"
+	if conn.Major >= 17 {
+		options += " -c transaction_timeout=0"
+	}
+	return append(env, options, "LC_ALL=C")
 }
 
 // dumpError sorts pg_dump's failures. Most come of a connection that ended or of DDL that ran meanwhile.

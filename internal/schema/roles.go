@@ -10,6 +10,7 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
+	"lockstep/internal/sqltext"
 )
 
 // Role is a role of the source.
@@ -21,6 +22,8 @@ type Role struct {
 	Limit      int32
 	Password   *string // its hash, if there is one and it could be read
 	Unreadable bool    // it can log in, but its password is hidden from us
+	// Settings are what ALTER ROLE has set, as name=value: for every database, and for this one.
+	Settings, LocalSettings []string
 }
 
 // rolesSQL finds the roles that the database's objects name, or else those named in $1, then their members, who may be
@@ -40,7 +43,8 @@ const rolesSQL = `WITH RECURSIVE used(id) AS (
 			CASE WHEN rolcreaterole THEN 'CREATEROLE' END, CASE WHEN rolcreatedb THEN 'CREATEDB' END, CASE WHEN rolcanlogin THEN 'LOGIN' END,
 			CASE WHEN rolreplication THEN 'REPLICATION' END, CASE WHEN rolbypassrls THEN 'BYPASSRLS' END], NULL),
 		ARRAY(SELECT DISTINCT pg_get_userbyid(roleid)::text FROM pg_auth_members WHERE member = id AND roleid IN (TABLE related)),
-		rolvaliduntil::text, rolconnlimit, NULL::text, rolcanlogin
+		rolvaliduntil::text, rolconnlimit, NULL::text, rolcanlogin, rolconfig,
+		(SELECT setconfig FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase WHERE setrole = id AND datname = current_database())
 	FROM related JOIN pg_roles ON oid = id WHERE NOT rolname ^@ 'pg_' ORDER BY 1`
 
 // MissingRoles returns the roles that the target lacks, of those named or, for nil, of all that the database needs.
@@ -120,11 +124,51 @@ func createRole(ctx context.Context, target *pg.Conn, name string, role Role) er
 			return err
 		}
 	}
+	if err := copySettings(ctx, target, name, role); err != nil {
+		return err
+	}
 	slog.Info("created role", "role", name)
 	if role.Unreadable || role.Password != nil && !hasPassword {
 		slog.Warn("the role needs a password on the target", "role", name, "fix", `\password `+change.Quote(name))
 	}
 	return nil
+}
+
+// copySettings gives a new role the search path and the like that the application relies on. Their values are never
+// shown, as an application's own setting may be a secret.
+func copySettings(ctx context.Context, target *pg.Conn, name string, role Role) error {
+	database, err := pg.Value[string](ctx, target, "SELECT quote_ident(current_database())")
+	if err != nil {
+		return err
+	}
+	for scope, settings := range map[string][]string{"": role.Settings, " IN DATABASE " + database: role.LocalSettings} {
+		for _, setting := range settings {
+			key, value, _ := strings.Cut(setting, "=")
+			sql := "ALTER ROLE " + change.Quote(name) + scope + " SET " + change.Quote(key) + " = " + settingSQL(key, value)
+			if err := target.Atomically(ctx, func() error { return target.Run(ctx, sql) }); pg.Transient(err) {
+				return err
+			} else if err != nil {
+				slog.Warn("the target refuses one of a role's settings", "role", name, "setting", key, "sqlstate", pg.Code(err))
+			}
+		}
+	}
+	return nil
+}
+
+// settingSQL returns a value as SET takes it. A list of names is stored with its quotes, and must be given one by one.
+func settingSQL(key, value string) string {
+	if key != "search_path" && key != "temp_tablespaces" && !strings.HasSuffix(key, "_preload_libraries") {
+		return pg.Literal(value)
+	}
+	var names []string
+	for _, item := range sqltext.Parse(value).List() {
+		name := item.String()
+		if item.At(0).Kind == sqltext.Quoted {
+			name = item.At(0).Value
+		}
+		names = append(names, pg.Literal(name))
+	}
+	return strings.Join(names, ", ")
 }
 
 // try runs a statement that the pipeline can do without, and says so if this user may not.
