@@ -24,6 +24,10 @@ func (c *cutover) check(ctx context.Context) (Report, error) {
 	if err != nil {
 		return nil, err
 	}
+	if c.records, err = source.Records(ctx, c.from.conn); err != nil {
+		return nil, err
+	}
+	k.records = c.records
 	if !f.Copied && (!running || c.DryRun) {
 		k.add(Obstacle, errNotCopied.Remedy, "%s", errNotCopied.Cause)
 	}
@@ -44,6 +48,8 @@ func (c *cutover) check(ctx context.Context) (Report, error) {
 	}
 	if c.needsVerify() {
 		k.add(Change, "", "verify that the two ends are equal")
+	} else if !c.NoVerify && !c.records {
+		k.add(Change, "", "verify that the two schemas are still equal")
 	}
 	k.add(Change, "", "fence %s against writes, apply what is left, sync sequences, and open %s; give up if writes pause for %s", from, to, c.MaxPause)
 	if c.Reverse {
@@ -96,18 +102,18 @@ func (c *checker) schedulers(ctx context.Context) error {
 }
 
 func (c *checker) sequences(ctx context.Context) error {
-	records, err := source.Records(ctx, c.from.conn)
-	if err != nil {
-		return err
-	}
 	syncer := sequence.Syncer{Selection: c.selection(c.from)}
 	var pairs []sequence.Pair
-	err = persist(ctx, func() (err error) { pairs, err = syncer.Read(ctx, c.from.conn, c.to.conn); return err })
-	for i := 0; i < len(pairs) && err == nil && !records; i++ { // recorded DDL that is on its way may yet mend it
+	err := persist(ctx, func() (err error) { pairs, err = syncer.Read(ctx, c.from.conn, c.to.conn); return err })
+	level := Obstacle
+	if err == nil && c.records { // DDL that is on its way may yet mend what follows
+		level = Warning
+	}
+	for i := 0; i < len(pairs) && err == nil; i++ {
 		err = pairs[i].Obstacle()
 	}
 	if stop, ok := errors.AsType[*change.Stop](err); ok {
-		c.add(Obstacle, stop.Remedy, "%s", stop.Cause)
+		c.add(level, stop.Remedy, "%s", stop.Cause)
 		return nil
 	}
 	return err

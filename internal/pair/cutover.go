@@ -11,6 +11,7 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
 	"lockstep/internal/schema"
+	sink "lockstep/internal/sink/postgres"
 	"lockstep/internal/store"
 )
 
@@ -75,17 +76,15 @@ func (p *Pair) Switch(ctx context.Context, options SwitchOptions, confirm Confir
 	if obstacles := outcome.Report.Of(Obstacle); len(obstacles) > 0 {
 		return nil, Obstacles(obstacles)
 	}
-	var plan []string
-	for _, finding := range outcome.Report {
-		plan = append(plan, finding.String())
-	}
-	if err := confirm(plan); err != nil {
+	if err := confirm(outcome.Report.lines()); err != nil {
 		return nil, err
 	}
-	if c.needsVerify() {
-		if err := c.verifyFirst(ctx); err != nil {
-			return nil, err
-		}
+	// A forgotten transaction would hold up every step that follows, for good.
+	if err := c.outwaitWriters(ctx); err != nil {
+		return nil, err
+	}
+	if err := c.verifyFirst(ctx); err != nil {
+		return nil, err
 	}
 	if outcome.Pause, err = c.run(ctx); err != nil {
 		return nil, err
@@ -96,12 +95,15 @@ func (p *Pair) Switch(ctx context.Context, options SwitchOptions, confirm Confir
 // confirmSwitch is for when the wanted end already leads. It undoes a switch away from it that was interrupted, and
 // finishes the tidying of the one that made it leader.
 func (l *link) confirmSwitch(ctx context.Context, wanted *side, options SwitchOptions, confirm Confirm) (*Switched, error) {
-	outcome := &Switched{Writable: wanted.db.Label, Already: wanted.end.Gate == store.Open, Reversed: !l.finished()}
-	if options.DryRun {
+	outcome := &Switched{Writable: wanted.db.Label, Already: wanted.end == nil || wanted.end.Gate == store.Open, Reversed: !l.finished()}
+	if !outcome.Already {
+		outcome.Report.add(Change, "", "open %s for writes again, giving up the switch that was interrupted", wanted.db.Label)
+	}
+	if options.DryRun || wanted.end == nil {
 		return outcome, nil
 	}
 	if !outcome.Already {
-		if err := confirm([]string{"Open " + wanted.db.Label + " for writes again, giving up the switch that was interrupted."}); err != nil {
+		if err := confirm(outcome.Report.lines()); err != nil {
 			return nil, err
 		}
 		lease, ctx, err := l.lease(ctx, true)
@@ -127,7 +129,8 @@ func (l *link) confirmSwitch(ctx context.Context, wanted *side, options SwitchOp
 type cutover struct {
 	*link
 	SwitchOptions
-	engine *engine
+	engine  *engine
+	records bool // the leader's DDL is recorded, and so has been followed
 	// opening is set once the follower may have been opened.
 	opening bool
 }
@@ -137,11 +140,21 @@ func (c *cutover) needsVerify() bool {
 	return !c.NoVerify && (at == nil || time.Since(*at) > recentVerify || c.follower().Unguarded)
 }
 
+// verifyFirst lets a recent verify count, though not for a schema that may have drifted since.
 func (c *cutover) verifyFirst(ctx context.Context) error {
+	if c.NoVerify || !c.needsVerify() && c.records {
+		return nil
+	}
 	slog.Info("verifying")
-	result, err := c.verify(ctx, VerifyOptions{Progress: c.Progress})
-	if err != nil || result.Equal {
+	result, err := c.verify(ctx, VerifyOptions{Progress: c.Progress, schemaOnly: !c.needsVerify()})
+	if err != nil {
 		return err
+	}
+	for _, note := range result.Notes {
+		slog.Info(note)
+	}
+	if result.Equal {
+		return nil
 	}
 	var which []string
 	for _, d := range result.Schema {
@@ -211,6 +224,11 @@ func (c *cutover) prepare(ctx context.Context) (*driver, error) {
 	if err := e.sink.FinishIndexes(ctx); err != nil {
 		return nil, err
 	}
+	if !c.records {
+		if err := c.refreshViews(ctx); err != nil {
+			return nil, err
+		}
+	}
 	driver := drive(ctx, e)
 	if err := c.guardLeader(ctx); err != nil {
 		return driver, err
@@ -218,10 +236,8 @@ func (c *cutover) prepare(ctx context.Context) (*driver, error) {
 	if err := c.syncOutsideStream(ctx, false); err != nil {
 		return driver, err
 	}
-	patient, cancel := context.WithTimeoutCause(ctx, c.MaxPause, errTooLong)
-	defer cancel()
-	if err := c.awaitWriters(patient); err != nil {
-		return driver, &change.Stop{Cause: "nothing has been changed, because " + err.Error(), Remedy: "end them or let them finish, then run this again"}
+	if err := c.outwaitWriters(ctx); err != nil {
+		return driver, err
 	}
 	// Each round takes as long as the lag that built up during the one before.
 	for round, last := 0, time.Duration(1<<62); ; round++ {
@@ -235,6 +251,18 @@ func (c *cutover) prepare(ctx context.Context) (*driver, error) {
 		}
 		last = took
 	}
+}
+
+// refreshViews stands in for the REFRESH commands that nothing has recorded.
+func (c *cutover) refreshViews(ctx context.Context) error {
+	if err := c.engine.Level(ctx); err != nil {
+		return err
+	}
+	tables, err := c.engine.source.Tables(ctx, c.from.conn)
+	if err != nil {
+		return err
+	}
+	return sink.Refresh(ctx, c.to.conn, tables)
 }
 
 // guardLeader puts the gate's triggers on the leader's tables. They let everything through until the fence.
@@ -266,186 +294,12 @@ func (c *cutover) syncOutsideStream(ctx context.Context, final bool) error {
 	})
 }
 
-// awaitWriters returns when the transactions that are writing to the leader now have ended.
-func (c *cutover) awaitWriters(ctx context.Context) error {
-	// A query that is cut short takes its connection with it, and this one may be needed afterwards.
-	query := context.WithoutCancel(ctx)
-	return c.from.write(query, func(conn *pg.Conn) error {
-		writers, err := store.Writers(query, conn)
-		for err == nil && len(writers) > 0 {
-			if pg.Sleep(ctx, 2*time.Millisecond) != nil {
-				return fmt.Errorf("transactions are still open on %s: %s", c.from.db.Label, describe(writers))
-			}
-			var now []store.Transaction
-			now, err = store.Writers(query, conn)
-			writers = slices.DeleteFunc(now, func(t store.Transaction) bool {
-				return t.ID != store.Prepared && !slices.ContainsFunc(writers, func(w store.Transaction) bool { return w.ID == t.ID })
-			})
-		}
-		return err
-	})
-}
-
-func describe(writers []store.Transaction) string {
-	names := make([]string, len(writers))
-	for i, writer := range writers {
-		names[i] = writer.Description
-	}
-	return some(names)
-}
-
-// pause is all that happens while the application cannot write.
-func (c *cutover) pause(ctx context.Context, driver *driver) error {
-	if c.from.end.Gate == store.Open {
-		if err := c.hook(ctx, "before-fence", c.BeforeFence, c.from, c.to); err != nil {
-			return err
-		}
-	}
-	steps := []struct {
-		name string
-		run  func(context.Context) error
-	}{
-		{"fence", c.fence},
-		{"drain", func(ctx context.Context) error { return c.drain(ctx, driver) }},
-		{"sync", func(ctx context.Context) error { return c.syncOutsideStream(ctx, true) }},
-		{"turn", c.turn},
-		{"open", c.open},
-	}
-	for _, step := range steps {
-		slog.Info("switching", "step", step.name)
-		if err := step.run(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (c *cutover) fence(ctx context.Context) error {
-	if err := c.from.write(ctx, func(conn *pg.Conn) error { return store.SetGate(ctx, conn, c.from.end, store.Fenced) }); err != nil {
-		return err
-	}
-	if err := c.awaitWriters(ctx); err != nil {
-		return err
-	}
-	// A table made in the last moments has no trigger yet, and so may have writers of its own.
-	return c.from.write(ctx, func(conn *pg.Conn) error {
-		tables, err := c.engine.source.Tables(ctx, conn)
-		if err != nil {
-			return err
-		}
-		return store.Guard(ctx, conn, c.id(), tables)
-	})
-}
-
-// drain applies the rest of the stream, and then loads the tables that it does not carry.
-func (c *cutover) drain(ctx context.Context, driver *driver) error {
-	e := c.engine
-	if err := driver.drain(ctx); err != nil {
-		return err
-	}
-	driver.stop()
-	state, err := e.sink.Resume(ctx)
-	if err != nil {
-		return err
-	}
-	drifted, err := e.source.Drift(ctx, c.from.conn, state.Tables)
-	if err != nil {
-		return err
-	}
-	if len(drifted) == 0 && !slices.ContainsFunc(state.Tables, unstreamed) && !e.sink.Behind() {
-		return e.sink.FinishIndexes(ctx)
-	}
-	if err := e.sink.Invalidate(ctx, "", unstreamed); err != nil {
-		return err
-	}
-	if c.from.Standby {
-		return &change.Stop{Cause: "unlogged or new tables cannot be brought level from a standby", Remedy: "make them logged, or leave them out"}
-	}
-	snapshot, err := e.source.Still(ctx)
-	if err != nil {
-		return err
-	}
-	defer snapshot.Close()
-	if err := e.sink.Load(ctx, snapshot); err != nil || !e.sink.Behind() {
-		return err
-	}
-	return change.ErrMoved
-}
-
-// open is the point of no return. It commits as durably as the follower's own transactions, and with it all before.
-func (c *cutover) open(ctx context.Context) error {
-	c.opening = true
-	conn := c.to.conn
-	return conn.Atomically(ctx, func() error {
-		if err := conn.Run(ctx, "SET LOCAL synchronous_commit = on"); err != nil {
-			return err
-		}
-		if err := conn.Run(ctx, "SELECT lockstep.assert_epoch($1, $2)", c.id(), c.engine.lease.Epoch); err != nil {
-			return err
-		}
-		if err := store.Release(ctx, conn, c.id()); err != nil {
-			return err
-		}
-		if err := store.Update(ctx, conn, c.id(), "finished = true, stop = NULL"); err != nil {
-			return err
-		}
-		return store.SetGate(ctx, conn, c.to.end, store.Open)
-	})
-}
-
-// abort reopens the leader after a failure in the pause. It returns nil if the switch turns out to have been made.
-func (c *cutover) abort(ctx context.Context, cause error) error {
-	stuck := func(err error) error {
-		return &change.Stop{Cause: fmt.Sprintf("the switch failed (%v), and %s may still be fenced: %v", cause, c.from.db.Label, err),
-			Remedy: "once both ends are up, lockstep cutover makes the target writable, or lockstep rollback the source"}
-	}
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+// outwaitWriters refuses to go on while a transaction is open that the fence could not wait for.
+func (c *cutover) outwaitWriters(ctx context.Context) error {
+	patient, cancel := context.WithTimeoutCause(ctx, c.MaxPause, errTooLong)
 	defer cancel()
-	if c.opening {
-		opened := false
-		err := c.to.db.Use(ctx, func(conn *pg.Conn) (err error) {
-			// This waits for an opening that is still under way, and defeats one that has yet to begin.
-			if err := conn.Run(ctx, "UPDATE lockstep.position SET epoch = epoch + 1 WHERE pipeline = $1", c.id()); err != nil {
-				return err
-			}
-			opened, err = pg.Value[bool](ctx, conn, "SELECT finished FROM lockstep.follower WHERE pipeline = $1", c.id())
-			return err
-		})
-		if err != nil {
-			return stuck(err)
-		}
-		if opened {
-			return nil
-		}
-	}
-	if err := c.giveUp(ctx); err != nil {
-		return stuck(err)
-	}
-	if errors.Is(cause, errTooLong) {
-		return &change.Stop{Cause: fmt.Sprintf("gave up after %s, and %s takes writes again: %s", c.MaxPause, c.from.db.Label, oneLine(cause)),
-			Remedy: "try again at a quieter time, or raise --max-pause"}
-	}
-	return &change.Stop{Cause: fmt.Sprintf("gave up, and %s takes writes again: %s", c.from.db.Label, oneLine(cause)), Remedy: "remove the cause and run this again"}
-}
-
-// giveUp reopens the leader. The follower must be shut, with no attempt left that could open it.
-func (l *link) giveUp(ctx context.Context) error {
-	err := l.from.primary.Use(ctx, func(conn *pg.Conn) error {
-		return conn.Atomically(ctx, func() error {
-			if err := store.SetGate(ctx, conn, l.from.end, store.Open); err != nil {
-				return err
-			}
-			return l.unturn(ctx, conn)
-		})
-	})
-	if err != nil {
-		return err
-	}
-	if err := l.hook(ctx, "on-abort", l.OnAbort, l.from, l.to); err != nil {
-		slog.Error("a hook failed", "error", err)
-	}
-	if err := l.discardReverse(ctx); err != nil {
-		slog.Warn("the slot for streaming back is left for lockstep run to remove", "error", err)
+	if err := c.awaitWriters(patient); err != nil {
+		return &change.Stop{Cause: "nothing has been changed, because " + err.Error(), Remedy: "end them or let them finish, then run this again"}
 	}
 	return nil
 }

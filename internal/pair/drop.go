@@ -69,9 +69,10 @@ func (l *link) nothingToDrop() string {
 	return text
 }
 
-// staysFenced reports whether an end is the old source of a cutover that has, or may have, opened the other.
+// staysFenced reports whether an end is the old source of a cutover that has, or may have, opened the other. After a
+// rollback that was interrupted, it is still the other that has every write.
 func (l *link) staysFenced(end *store.End) bool {
-	return end.Home && end.Gate == store.Fenced && (end != l.home.end || l.away.end.Gate == store.Open)
+	return end.Home && end.Gate == store.Fenced && (end != l.home.end || l.away.end.Gate == store.Open || l.reversed())
 }
 
 func (l *link) dropEnd(ctx context.Context, s *side, end *store.End, keepFence bool) error {

@@ -58,9 +58,6 @@ func (c *cutover) turn(ctx context.Context) error {
 		if err := store.Follow(ctx, conn, c.id(), follower); err != nil {
 			return err
 		}
-		if err := store.Update(ctx, conn, c.id(), "verified_at = $2", c.follower().VerifiedAt); err != nil {
-			return err
-		}
 		if err := conn.Run(ctx, "INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), ''", c.id(), seen); err != nil {
 			return err
 		}
@@ -89,37 +86,52 @@ func (l *link) settle(ctx context.Context, atHome bool) error {
 		old, leader = leader, old
 	}
 	id, f := leader.end.ID, leader.end.Follower
-	if err := store.Validate(ctx, leader.conn); err != nil {
+	strays, err := l.retire(ctx, old, leader)
+	if err != nil {
 		return err
+	}
+	if len(strays) > 0 {
+		err = &change.Stop{Position: f.Position,
+			Cause:  fmt.Sprintf("%s takes writes now, but something got past the fence on %s and wrote to %s", leader.db.Label, old.db.Label, some(strays)),
+			Remedy: "lockstep verify names the rows; carry them over by hand, and stop whatever wrote them"}
+	}
+	if invalid := store.Validate(ctx, leader.conn); invalid != nil {
+		return errors.Join(err, invalid)
+	}
+	return errors.Join(err, store.Update(ctx, leader.conn, id, "settled = true"))
+}
+
+// retire reads the old leader's slot to its end and drops it. It returns the tables that were written past the fence.
+func (l *link) retire(ctx context.Context, old, leader *side) (strays []string, err error) {
+	id, f := leader.end.ID, leader.end.Follower
+	if old.end.Following() {
+		// Whoever streams back drops this slot first. So while it is there, no write in it is Lockstep's own.
+		lease, leased, err := l.lease(ctx, true)
+		if err != nil {
+			return nil, err
+		}
+		defer lease.Release()
+		ctx = leased
 	}
 	src := l.sourceOf(old, id, f.Turn)
-	var strays []string
-	if !old.end.Following() { // or else Lockstep's own writes would look like strays, and verify finds any
-		members, err := store.Members(ctx, leader.conn, id)
-		if err != nil {
-			return err
+	slot, err := src.ReadSlot(ctx, old.conn)
+	if err == nil && slot != nil && !slot.Lost() {
+		var members []store.Member
+		if members, err = store.Members(ctx, leader.conn, id); err == nil {
+			strays, err = written(ctx, src, old, f.Position, store.TablesOf(members))
 		}
-		if strays, err = written(ctx, src, old, f.Position, store.TablesOf(members)); err != nil {
-			return err
+		if err == nil && len(strays) == 0 && old.end.Following() { // the last verify holds for the way back too
+			err = store.Update(ctx, old.conn, id, "verified_at = $2", f.VerifiedAt)
 		}
 	}
-	if err := errors.Join(src.Unpublish(ctx), src.Spool.Clear()); err != nil {
-		return err
+	if err != nil {
+		return nil, err
 	}
-	if err := store.Update(ctx, leader.conn, id, "settled = true"); err != nil || len(strays) == 0 {
-		return err
-	}
-	return &change.Stop{Position: f.Position,
-		Cause:  fmt.Sprintf("%s takes writes now, but something got past the fence on %s and wrote to %s", leader.db.Label, old.db.Label, some(strays)),
-		Remedy: "lockstep verify names the rows; carry them over by hand, and stop whatever wrote them"}
+	return strays, errors.Join(src.Unpublish(ctx), src.Spool.Clear())
 }
 
 // written returns the tables that have changes after a position.
 func written(ctx context.Context, src *source.Source, s *side, from change.LSN, tables []*change.Table) (names []string, err error) {
-	slot, err := src.ReadSlot(ctx, s.conn)
-	if err != nil || slot == nil || slot.Lost() {
-		return nil, err
-	}
 	var until change.LSN
 	if err := s.write(ctx, func(conn *pg.Conn) (err error) { until, err = src.Mark(ctx, conn); return err }); err != nil {
 		return nil, err

@@ -150,8 +150,9 @@ func guardedTables(ctx context.Context, conn *pg.Conn, id, condition string) ([]
 const writersSQL = `
 	SELECT DISTINCT l.virtualtransaction, format('pid %s (%s)', pid, concat_ws(', ', usename, nullif(application_name, ''), state))
 	FROM pg_locks l JOIN pg_stat_activity a USING (pid)
-	WHERE datname = current_database() AND pid <> pg_backend_pid() AND granted AND NOT application_name ^@ 'lockstep'
-		AND backend_type IS DISTINCT FROM 'autovacuum worker'
+	WHERE datname = current_database() AND pid <> pg_backend_pid() AND granted
+		AND usesysid IS NOT NULL -- not autovacuum, whose backend_type only a superuser can see
+		AND NOT (usename = session_user AND application_name ~ '^lockstep( |$)')
 		AND (locktype = 'transactionid' OR locktype = 'relation' AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock'))
 	UNION ALL SELECT 'prepared', format('prepared transaction %L', gid) FROM pg_prepared_xacts WHERE database = current_database()`
 
