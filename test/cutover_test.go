@@ -86,7 +86,9 @@ func (p *Pipeline) snagged(s snag, leader *Database, flags ...string) (command *
 	before.await(command)
 	release = locked.inOpenTransaction(s.lock)
 	before.pass()
-	command.until("it is "+s.name, func() bool { return strings.Contains(command.Log(), "step="+s.step) && leader.takesWrites() != s.fenced })
+	command.until("it is "+s.name, func() bool {
+		return strings.Contains(command.Log(), "step="+s.step) && leader.takesWrites() != s.fenced
+	})
 	return command, release
 }
 
@@ -188,6 +190,9 @@ func TestCutoverGivesUpAtMaxPause(t *testing.T) {
 		unchanged(command.Exit(), "--max-pause")
 	}
 	unchanged(p.Call("cutover", append(flags, "--before-fence", "false")...), "before-fence hook failed")
+	unpublish := fmt.Sprintf(`'%s/psql' -X '%s' -c 'ALTER PUBLICATION %s SET (publish = update)'`, targetServer.Bin, p.Source.URL,
+		p.Source.SQL("SELECT pubname FROM pg_publication"))
+	unchanged(p.Call("cutover", append(flags, "--before-fence", unpublish)...), "publication")
 	app.close()
 	p.Wait()
 	app.allIn(p.Target)

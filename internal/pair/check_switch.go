@@ -147,7 +147,7 @@ func (c *checker) reversible(ctx context.Context) error {
 			}
 		}
 	}
-	for _, check := range []func(context.Context) error{back.walSettings, back.slots, back.sourcePrivileges, back.identities, back.targetPrivileges} {
+	for _, check := range []func(context.Context) error{back.walSettings, back.slots, back.otherSubscribers, back.sourcePrivileges, back.identities, back.targetPrivileges} {
 		if err := check(ctx); err != nil {
 			return err
 		}

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"sync"
 
@@ -183,14 +182,7 @@ func (l *link) selection(from *side) config.Selection {
 // sourceOf returns a side as the source of a pipeline's given turn.
 func (l *link) sourceOf(s *side, id string, turn int) *source.Source {
 	src := &source.Source{DB: s.db, Primary: s.primary, ID: id, Turn: turn, Selection: l.selection(s)}
-	if l.Spool != "" {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if l.spools[src.Slot()] == nil {
-			l.spools[src.Slot()] = &source.Spool{Dir: filepath.Join(l.Spool, src.Slot()), Limit: int64(l.SpoolLimit)}
-		}
-		src.Spool = l.spools[src.Slot()]
-	}
+	src.Spool = l.spoolOf(src.Slot())
 	return src
 }
 

@@ -63,6 +63,9 @@ func (c *cutover) drain(ctx context.Context, driver *driver) error {
 		return err
 	}
 	driver.stop()
+	if err := c.checkSeal(ctx); err != nil { // or else the stream may have left writes out
+		return err
+	}
 	state, err := e.sink.Resume(ctx)
 	if err != nil {
 		return err

@@ -76,10 +76,10 @@ func (t tally) most() int64   { return max(t.rows[source], t.rows[target]) }
 
 type compared struct {
 	Pair
-	sizes  [2]Size
-	mu     sync.Mutex
-	total  tally
-	moved  bool
+	sizes [2]Size
+	mu    sync.Mutex
+	total tally
+	moved bool
 }
 
 // Run compares the tables, and calls each with one outcome at a time.

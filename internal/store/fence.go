@@ -87,4 +87,4 @@ func (f *Fence) Remove(ctx context.Context, conn *pg.Conn) error {
 }
 
 // Tables returns the SQL that creates the schema lockstep with empty tables and nothing else.
-func Tables() string { return tablesSQL }
+func Tables() string { return tablesSQL + sequencesSQL }

@@ -90,7 +90,7 @@ func install(ctx context.Context, conn *pg.Conn) error {
 	}
 	functions := strings.NewReplacer("{{shape}}", pg.ShapeSQL, "{{tables}}", pg.TablesSQL, "{{need}}", NeedSQL,
 		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + targetSQL)
-	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", tablesSQL+sequencesSQL, functions, sealSQL, Format))
+	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", Tables(), functions, sealSQL, Format))
 }
 
 // Remove deletes this end's record of a pipeline, and with the last one the schema.
