@@ -85,6 +85,7 @@ func workloads(scale float64) []workload {
 				USING i, 1 + floor(random() * 100)::int`, tables))},
 
 		{name: "latency", measure: (*lab).latency, count: n(10 * latencyRate)},
+		{name: "cutover", measure: (*lab).cutover, count: n(100)},
 		{name: "create-table", measure: (*lab).createTable, setup: accounts(10), count: n(500)},
 	}
 }

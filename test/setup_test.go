@@ -143,7 +143,7 @@ func TestDropWithOneEndGone(t *testing.T) {
 		p.Target.selects("UPDATE keyless SET n = 2 RETURNING n", "2")
 
 		must(t, p.Source.Server.Start(t.Context()))
-		answers(t, run.Exit(), 0, "dropped")
+		answers(t, run.Exit(), 1, "lockstep drop") // the source still keeps WAL
 		answers(t, p.Call("run"), 1, "earlier pipeline")
 		p.dropsCleanly()
 		answers(t, p.Call("drop", "--yes"), 0, "nothing to drop")

@@ -1,0 +1,138 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
+	"lockstep/internal/pg"
+)
+
+const (
+	cutoverRate    = 1000 // transactions a second
+	cutoverClients = 8
+
+	writePause contender = "pause"
+)
+
+// cutover switches over and back under traffic to many tables, each with a sequence. The pause is the longest that a
+// client went without being able to write.
+func (l *lab) cutover(ctx context.Context, w workload, r *result) error {
+	source, err := l.load(ctx, l.source, fmt.Sprintf(`DO $$ BEGIN FOR i IN 1..%d LOOP
+		EXECUTE format('CREATE TABLE till%%s (id bigserial PRIMARY KEY, amount int)', i);
+	END LOOP; END $$`, w.count))
+	if err != nil {
+		return err
+	}
+	target, err := l.clone(ctx, l.target, "template0")
+	if err != nil {
+		return err
+	}
+	p := pipeline{l.binary, source, target, r}
+	app := &application{ends: [2]database{source, target}, tables: w.count}
+	err = streamWhile(ctx, lockstep, p, func(ctx context.Context) error {
+		if err := app.writeWhile(ctx, func(ctx context.Context) error { return l.switchBackAndForth(ctx, p, app, r) }); err != nil {
+			return err
+		}
+		return p.call(ctx, "wait")
+	})
+	if err != nil {
+		return err
+	}
+	want, err := source.digest(ctx)
+	if err != nil {
+		return err
+	}
+	var rows int64
+	for _, sum := range want {
+		var count int64
+		_, _ = fmt.Sscan(sum, &count) // a digest starts with it
+		rows += count
+	}
+	if commits := app.commits.Load(); rows != commits {
+		return fmt.Errorf("the application committed %d rows, and the source has %d", commits, rows)
+	}
+	fmt.Printf("Over %d cutovers and as many rollbacks, with %d tables and sequences under %d transactions a second, writes paused for a median of %s and at most %s. Nothing was lost.\n",
+		l.runs, w.count, cutoverRate, short(r.times.median(writePause)), short(slices.Max(r.times[writePause])))
+	return errors.Join(target.mustHold(ctx, want), l.dismiss(ctx, lockstep, p))
+}
+
+func (l *lab) switchBackAndForth(ctx context.Context, p pipeline, app *application, r *result) error {
+	const settle = 2 * time.Second
+	started := time.Now()
+	for range l.runs {
+		for _, command := range [][]string{{"cutover", "--yes", "--reverse"}, {"rollback", "--yes"}} {
+			if err := errors.Join(pg.Sleep(ctx, settle), p.call(ctx, "wait")); err != nil {
+				return err
+			}
+			app.longest.Store(0)
+			if err := errors.Join(p.call(ctx, command[0], command[1:]...), pg.Sleep(ctx, settle/4)); err != nil {
+				return err
+			}
+			r.add(writePause, time.Duration(app.longest.Load()))
+		}
+	}
+	achieved := float64(app.commits.Load()) / time.Since(started).Seconds()
+	log.Printf("%s: %.0f transactions a second, pauses included", r.name, achieved)
+	if achieved < cutoverRate*3/4 {
+		return fmt.Errorf("the source could commit only %.0f of %d transactions a second", achieved, cutoverRate)
+	}
+	return nil
+}
+
+// An application writes to whichever end lets it.
+type application struct {
+	ends    [2]database
+	tables  int
+	commits atomic.Int64
+	longest atomic.Int64 // the time that one write took, refusals included
+}
+
+func (a *application) writeWhile(ctx context.Context, work func(context.Context) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	working, done := context.WithCancel(ctx)
+	defer done()
+	pace := rate.NewLimiter(cutoverRate, cutoverClients)
+	for range cutoverClients {
+		group.Go(func() error { return a.client(ctx, func() bool { return pace.Wait(working) == nil }) })
+	}
+	group.Go(func() error {
+		defer done()
+		return work(ctx)
+	})
+	return group.Wait()
+}
+
+func (a *application) client(ctx context.Context, next func() bool) (err error) {
+	var conns [2]*pgx.Conn
+	for i, end := range a.ends {
+		if conns[i], err = pgx.Connect(ctx, end.url()); err != nil {
+			return err
+		}
+		defer conns[i].Close(ctx)
+	}
+	for at := 0; next(); a.commits.Add(1) {
+		started, insert := time.Now(), fmt.Sprintf("INSERT INTO till%d (amount) VALUES (1)", 1+rand.IntN(a.tables))
+		for _, err = conns[at].Exec(ctx, insert); err != nil; _, err = conns[at].Exec(ctx, insert) {
+			if !strings.Contains(err.Error(), "read-only because Lockstep") {
+				return err
+			}
+			at = 1 - at
+			time.Sleep(2 * time.Millisecond)
+		}
+		for took, longest := int64(time.Since(started)), a.longest.Load(); took > longest && !a.longest.CompareAndSwap(longest, took); {
+			longest = a.longest.Load()
+		}
+	}
+	return nil
+}
