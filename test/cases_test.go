@@ -23,6 +23,7 @@ const (
 // expectedRecopies lists the cases whose changes cannot be replayed, with how
 // many tables each must copy again. Every other case must need none.
 var expectedRecopies = map[string]int{
+	"ddl-clock-values":      1, // the text "now" in loose becomes a time
 	"ddl-volatile-defaults": 3, // filled, gains_key and rekeyed get random values
 	"unlogged-tables":       3, // warming, fast_load and lapsing become logged
 }
@@ -68,9 +69,9 @@ func replicateCase(t *testing.T, name string, mode mode) {
 	p := NewPipeline(t)
 	changes := filepath.Join(casesDir, name, "changes.sql")
 	// A copy never needs another, and cannot reproduce a materialized view that was already stale.
-	wantRecopies, stored := expectedRecopies[name], TablesAndViews
+	recopies, stored := expectedRecopies[name], TablesAndViews
 	if mode == copyOnly {
-		wantRecopies, stored = 0, AllTables
+		recopies, stored = 0, AllTables
 	}
 
 	p.Source.File(filepath.Join(casesDir, name, "setup.sql"))
@@ -90,9 +91,7 @@ func replicateCase(t *testing.T, name string, mode mode) {
 	p.Wait()
 
 	p.SameRows() // before the cutover, which could hide a fault by repairing it
-	if got := p.Recopies(); got != wantRecopies {
-		t.Errorf("copied a table again %d times, want %d", got, wantRecopies)
-	}
+	wantRecopies(t, p, run, recopies)
 
 	p.Must("cutover", "--yes")
 	run.Kill()

@@ -143,7 +143,9 @@ func TestUpdatesUseTheIndexWhateverTheStatistics(t *testing.T) {
 	p.Source.SQL("UPDATE queue SET n = 2")
 	p.Wait()
 	run.Terminate()
-	Eventually(t, "the statistics arrive", func() bool { return p.Target.Int("SELECT n_tup_upd FROM pg_stat_user_tables WHERE relname = 'queue'") == 3002 })
+	Eventually(t, "the statistics arrive", func() bool {
+		return p.Target.Int("SELECT n_tup_upd FROM pg_stat_user_tables WHERE relname = 'queue'") == 3002
+	})
 	if read := p.Target.Int("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'queue'"); read > 2*3002 {
 		t.Errorf("%d rows were read to update 3,002", read)
 	}

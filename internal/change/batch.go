@@ -84,12 +84,14 @@ type Command struct {
 	Tag        string   // such as ALTER TABLE
 	Text       string   // as the user wrote it
 	Statements []string // what to run: none if the command does not concern this pipeline
+	Afterwards []string // what PostgreSQL printed, to run next under the usual settings
 	Role       string
 	Superuser  bool
 	Settings   map[string]string // those of the user's session that bear on what the text means
 	Index      *Index            // set if the command built an index concurrently
 	Sequences  []SequenceValue   // the sequences that it altered, as it left them
-	Checks     []Check           // constraints that PostgreSQL added by itself
+	Owned      []Owned           // for DROP OWNED: all that it left
+	Unsteady   bool              // running it again would rewrite tables with other values
 	// Problem says why the statements could not be recovered from what the source recorded.
 	Problem string
 }
@@ -108,9 +110,8 @@ type SequenceValue struct {
 	Called bool  `json:"called"`
 }
 
-// Check is a CHECK constraint.
-type Check struct {
-	Table      Name   `json:"table"`
-	Name       string `json:"name"`
-	Definition string `json:"definition"`
+// Owned is an object and its owner.
+type Owned struct {
+	Object string `json:"object"` // as ALTER takes it: its kind, then its name
+	Owner  string `json:"owner"`
 }

@@ -21,6 +21,7 @@ type Table struct {
 	Schema    string   `json:"schema"`
 	Name      string   `json:"name"`
 	Kind      Kind     `json:"kind"`
+	Owner     string   `json:"owner,omitempty"`
 	Columns   []Column `json:"columns"`
 	Key       []string `json:"key,omitempty"`       // the primary key, or else the replica identity index
 	Ancestors []Name   `json:"ancestors,omitempty"` // the tables that it is a partition of

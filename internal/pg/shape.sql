@@ -4,6 +4,7 @@ jsonb_strip_nulls(jsonb_build_object(
   'schema', (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
   'name', c.relname,
   'kind', c.relkind,
+  'owner', pg_get_userbyid(c.relowner),
   'file', c.relfilenode::bigint,
   'unlogged', c.relpersistence = 'u',
   'populated', c.relispopulated,
@@ -14,8 +15,8 @@ jsonb_strip_nulls(jsonb_build_object(
       'type', format_type(atttypid, atttypmod), 'type_id', atttypid::bigint, 'modifier', atttypmod,
       'collation', CASE WHEN attcollation <> 0 THEN
         (SELECT attcollation::regcollation::text FROM pg_type WHERE oid = atttypid AND typcollation <> attcollation) END,
-      'default', CASE WHEN atthasdef THEN
-        (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum) END,
+      'default', CASE WHEN atthasdef THEN -- naming the table would wait for a lock on it
+        (SELECT pg_get_expr(adbin, CASE WHEN attgenerated = '' THEN 0 ELSE adrelid END) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum) END,
       'generated', nullif(attgenerated, '')::text, 'identity', nullif(attidentity, '')::text,
       'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END
     ) ORDER BY attnum), '[]')
@@ -29,8 +30,8 @@ jsonb_strip_nulls(jsonb_build_object(
     FROM pg_partition_ancestors(c.oid) JOIN pg_class p ON p.oid = relid JOIN pg_namespace n ON n.oid = p.relnamespace
     WHERE relid <> c.oid) END,
   'publications', CASE WHEN c.relkind = 'r' AND c.relpersistence = 'p' THEN (
-    SELECT jsonb_object_agg(pubname, CASE WHEN puballtables THEN p.oid
-      ELSE (SELECT oid FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = p.oid) END::bigint)
+    SELECT jsonb_object_agg(pubname, CASE WHEN puballtables THEN 1 ELSE ( -- 1 for as long as there has been a publication
+      SELECT CASE WHEN r.xmin = p.xmin THEN 1 ELSE r.oid::bigint END FROM pg_publication_rel r WHERE prrelid = c.oid AND prpubid = p.oid) END)
     FROM pg_publication p WHERE pubname ^@ 'lockstep') END,
   'extension', (SELECT true FROM pg_extension WHERE c.oid = ANY (extconfig) LIMIT 1),
   'filter', (SELECT regexp_replace(extcondition[array_position(extconfig, c.oid)], '^\s*where', '', 'i')

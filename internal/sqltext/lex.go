@@ -2,7 +2,10 @@
 // brackets, and no grammar, so it is not tied to a version.
 package sqltext
 
-import "strings"
+import (
+	"regexp"
+	"strings"
+)
 
 // Kind is a class of token.
 type Kind byte
@@ -112,6 +115,9 @@ func span(text string, inside func(byte) bool) int {
 	return size
 }
 
+// continuation joins two strings on different lines into one, which escapes as its first part does.
+var continuation = regexp.MustCompile(`^[ \t\f\v]*(--[^\n\r]*)?[\n\r](\s|--[^\n\r]*[\n\r])*'`)
+
 // The size functions return -1 for something that does not end.
 
 func quoteSize(text string, open int, backslashes bool) int {
@@ -121,6 +127,10 @@ func quoteSize(text string, open int, backslashes bool) int {
 		case backslashes && text[i] == '\\', text[i] == quote && i+1 < len(text) && text[i+1] == quote:
 			i++
 		case text[i] == quote:
+			if gap := continuation.FindString(text[i+1:]); quote == '\'' && gap != "" {
+				i += len(gap)
+				continue
+			}
 			return i + 1
 		}
 	}

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 	"strings"
-
-	"lockstep/internal/change"
 )
 
 // Statement is a run of tokens, and the text that their offsets refer to.
@@ -16,7 +14,10 @@ type Statement struct {
 
 // Parse reads text that holds one statement.
 func Parse(text string) Statement {
-	tokens, _ := Lex(text, false)
+	tokens, whole := Lex(text, false)
+	if !whole { // it may have been written with standard_conforming_strings off
+		tokens, _ = Lex(text, true)
+	}
 	return Statement{tokens, text}
 }
 
@@ -136,15 +137,18 @@ func (s Statement) Edit(replacements ...Replacement) string {
 	}
 	replacements = slices.DeleteFunc(slices.Clone(replacements), func(r Replacement) bool { return len(r.Of.Tokens) == 0 })
 	slices.SortFunc(replacements, func(a, b Replacement) int { return cmp.Compare(a.Of.start(), b.Of.start()) })
-	var text strings.Builder
-	next := s.start()
+	return splice(s.text[:s.end()], s.start(), replacements)
+}
+
+// splice returns the text from an offset on, with replacements that are in order.
+func splice(text string, next int, replacements []Replacement) string {
+	var result strings.Builder
 	for _, r := range replacements {
-		text.WriteString(s.text[next:r.Of.start()])
-		text.WriteString(r.With)
+		result.WriteString(text[next:r.Of.start()])
+		result.WriteString(r.With)
 		next = r.Of.end()
 	}
-	text.WriteString(s.text[next:s.end()])
-	return text.String()
+	return result.String() + text[next:]
 }
 
 // Token returns a statement of just token i.
@@ -165,45 +169,4 @@ func Redact(text string) string {
 		}
 	}
 	return s.Edit(secrets...)
-}
-
-// RoleNames returns the places in a statement that name a role.
-func (s Statement) RoleNames() []int {
-	grants := s.Starts("grant") || s.Starts("revoke") || s.Starts("alter", "default")
-	var places []int
-	for i, token := range s.Tokens {
-		before := s.At(i - 1)
-		switch {
-		case token.Depth > 0:
-		case token.Is("to") && (before.Is("owner") || grants || s.At(1).Is("policy") && !before.Is("rename")),
-			token.Is("from") && grants,
-			token.Is("authorization") && s.At(1).Is("schema"),
-			token.Is("by") && (before.Is("granted") || s.Starts("drop", "owned")),
-			token.Is("role", "user") && before.Is("for") && grants,
-			token.Is("for") && s.From(1).Starts("user", "mapping"):
-			for next := i + 1; s.At(next).IsName(); next += 2 {
-				if places = append(places, next); !s.At(next+1).Is(",") || before.Is("owner") {
-					break
-				}
-			}
-		}
-	}
-	return places
-}
-
-// MapRoles renames the roles that SQL names.
-func MapRoles(text string, roles map[string]string) string {
-	if len(roles) == 0 {
-		return text
-	}
-	statements, _ := Split(text, false)
-	var renames []Replacement
-	for _, s := range statements {
-		for _, i := range s.RoleNames() {
-			if mapped, ok := roles[s.At(i).Value]; ok {
-				renames = append(renames, Replacement{s.Token(i), change.Quote(mapped)})
-			}
-		}
-	}
-	return Parse(text).Edit(renames...)
 }

@@ -5,8 +5,29 @@ SET search_path = pg_catalog, pg_temp SET datestyle = 'ISO, MDY' SET intervalsty
 SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET standard_conforming_strings = on
 SET quote_all_identifiers = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-  RETURN (SELECT {{shape}} FROM pg_class c WHERE c.oid = relation AND {{tables}});
+  -- Under REPEATABLE READ, a version that another transaction has replaced shows beside this one's own.
+  RETURN (SELECT {{shape}} FROM pg_class c WHERE c.oid = relation AND {{tables}} ORDER BY age(c.xmin) LIMIT 1);
 END $$;
+
+-- Every object that has an owner of its own.
+CREATE FUNCTION lockstep.owned(OUT object text, OUT owner text) RETURNS SETOF record LANGUAGE sql STABLE
+SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off AS $$
+  SELECT CASE type WHEN 'composite type' THEN 'type' WHEN 'statistics object' THEN 'statistics'
+    WHEN 'foreign-data wrapper' THEN 'foreign data wrapper' ELSE type END || ' ' || identity, pg_get_userbyid(owner)
+  FROM (
+    SELECT tableoid, oid, relowner FROM pg_class WHERE relkind IN ('r', 'p', 'm', 'v', 'f', 'S') AND relpersistence <> 't'
+    UNION ALL SELECT tableoid, oid, proowner FROM pg_proc UNION ALL SELECT tableoid, oid, typowner FROM pg_type
+    UNION ALL SELECT tableoid, oid, nspowner FROM pg_namespace UNION ALL SELECT tableoid, oid, collowner FROM pg_collation
+    UNION ALL SELECT tableoid, oid, conowner FROM pg_conversion UNION ALL SELECT tableoid, oid, oprowner FROM pg_operator
+    UNION ALL SELECT tableoid, oid, opcowner FROM pg_opclass UNION ALL SELECT tableoid, oid, opfowner FROM pg_opfamily
+    UNION ALL SELECT tableoid, oid, cfgowner FROM pg_ts_config UNION ALL SELECT tableoid, oid, dictowner FROM pg_ts_dict
+    UNION ALL SELECT tableoid, oid, stxowner FROM pg_statistic_ext UNION ALL SELECT tableoid, oid, pubowner FROM pg_publication
+    UNION ALL SELECT tableoid, oid, srvowner FROM pg_foreign_server UNION ALL SELECT tableoid, oid, fdwowner FROM pg_foreign_data_wrapper
+  ) AS objects(class, id, owner), pg_identify_object(class, id, 0)
+  WHERE (id >= 16384 OR class = 'pg_namespace'::regclass) AND identity IS NOT NULL AND coalesce(schema, name, '') !~ '^(lockstep|pg_)'
+    AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND objsubid = 0
+                    AND (deptype = 'i' OR deptype = 'a' AND type = 'sequence')) -- these go with another
+$$;
 
 CREATE FUNCTION lockstep.publications(relation oid) RETURNS SETOF pg_publication LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
@@ -28,32 +49,47 @@ BEGIN
   END IF;
 END $$;
 
+-- Replaces a publication of all tables, which can leave nothing out, with a list. It never waits for a lock in the user's
+-- transaction: a table that is busy is found missing later, added and reconciled.
+CREATE FUNCTION lockstep.publish_by_name(publication name) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  list text := 'lockstep.log';
+  member regclass;
+BEGIN
+  FOR member IN SELECT DISTINCT oid FROM pg_class c WHERE relkind = 'r' AND relpersistence = 'p' AND {{tables}} AND {{need}} = 'nothing' LOOP
+    BEGIN
+      EXECUTE format('LOCK ONLY %s IN SHARE UPDATE EXCLUSIVE MODE NOWAIT', member);
+      list := format('%s, ONLY %s', list, member);
+    EXCEPTION WHEN lock_not_available OR undefined_table THEN NULL;
+    END;
+  END LOOP;
+  EXECUTE format('DROP PUBLICATION %I', publication);
+  EXECUTE format('CREATE PUBLICATION %I FOR TABLE %s WITH (publish_generated_columns = stored)', publication, list);
+END $$;
+
 -- Makes a table safe to publish. PostgreSQL refuses the application's updates to a published table that has no
 -- usable replica identity, so it gets one, or else leaves Lockstep's publications.
-CREATE FUNCTION lockstep.fit(target oid) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- A table that is fresh has no past to look up, and looking could make two serializable transactions conflict.
+CREATE FUNCTION lockstep.fit(target oid, fresh boolean DEFAULT false) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   need text;
   publication pg_publication;
 BEGIN
-  IF EXISTS (SELECT FROM lockstep.identity, pg_class c WHERE relation = target AND c.oid = target
+  IF NOT fresh AND EXISTS (SELECT FROM lockstep.identity, pg_class c WHERE relation = target AND c.oid = target
              AND (relreplident <> 'f' OR was = 'd' AND {{has_key}})) THEN
     PERFORM lockstep.unfit(target); -- it has gained a key, or its owner has chosen another identity
   END IF;
-  SELECT {{need}} INTO need FROM pg_class c WHERE c.oid = target;
+  SELECT {{need}} INTO need FROM pg_class c WHERE c.oid = target ORDER BY age(c.xmin) LIMIT 1;
   IF need = 'full' THEN
     INSERT INTO lockstep.identity
     SELECT oid, relreplident, (SELECT indexrelid FROM pg_index WHERE indrelid = target AND indisreplident)
-    FROM pg_class WHERE oid = target;
+    FROM pg_class WHERE oid = target ORDER BY age(xmin) LIMIT 1
+    ON CONFLICT (relation) DO UPDATE SET was = excluded.was, index = excluded.index;
     EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target::regclass);
   ELSIF need = 'impossible' THEN
     FOR publication IN SELECT * FROM lockstep.publications(target) LOOP
       IF publication.puballtables THEN
-        -- This kind can leave nothing out, so it becomes a list.
-        EXECUTE format('DROP PUBLICATION %I', publication.pubname);
-        EXECUTE format('CREATE PUBLICATION %I FOR TABLE %s WITH (publish_generated_columns = stored)', publication.pubname,
-          (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') FROM pg_class c
-           WHERE c.oid = 'lockstep.log'::regclass
-              OR relkind = 'r' AND relpersistence = 'p' AND {{tables}} AND {{need}} = 'nothing'));
+        PERFORM lockstep.publish_by_name(publication.pubname);
       ELSE
         EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', publication.pubname, target::regclass);
       END IF;
@@ -78,10 +114,13 @@ ALTER TABLE lockstep.log ENABLE ALWAYS TRIGGER lockstep_log;
 CREATE FUNCTION lockstep.note(name text) RETURNS text LANGUAGE sql STABLE
 RETURN coalesce(pg_catalog.current_setting('lockstep.' OPERATOR(pg_catalog.||) name, true), '');
 
--- The commands in an extension's script are part of the one that runs it.
-CREATE FUNCTION lockstep.on_extension() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION lockstep.on_start() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM set_config('lockstep.extensions', concat(current_setting('lockstep.extensions', true), '+'), true);
+  IF TG_TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN -- the commands in its script are part of this one
+    PERFORM set_config('lockstep.extensions', concat(current_setting('lockstep.extensions', true), '+'), true);
+  ELSE -- a DROP is replayed from this note, which the caller of a SECURITY DEFINER function could have written
+    PERFORM set_config('lockstep.dropped', '', true);
+  END IF;
 END $$;
 
 CREATE FUNCTION lockstep.on_rewrite() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -111,16 +150,27 @@ END $$;
 
 -- Counts the DDL commands that one query string has run so far. The count has to outlive a ROLLBACK inside the
 -- string, so it is kept in currval, which belongs to the session and is never undone.
-CREATE FUNCTION lockstep.count_command(counter regclass, query bigint) RETURNS int LANGUAGE plpgsql
+CREATE FUNCTION lockstep.count_command(query bigint) RETURNS int LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   last bigint := 0;
 BEGIN
   BEGIN
-    last := currval(counter);
+    last := currval('lockstep.outer_count');
   EXCEPTION WHEN object_not_in_prerequisite_state THEN NULL;
   END;
-  RETURN setval(counter, CASE WHEN last >> 22 = query THEN last ELSE query << 22 END + 1) & 4194303;
+  RETURN setval('lockstep.outer_count', CASE WHEN last >> 22 = query THEN last ELSE query << 22 END + 1) & 4194303;
+END $$;
+
+-- The same for a string that a routine runs. That is undone whole and may then be tried again, so its count is undone
+-- too. Strings that it runs in turn are counted apart, by their depth in the call stack.
+CREATE FUNCTION lockstep.count_nested(query bigint, stack text) RETURNS int LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  name text := 'count_' || (length(stack) - length(replace(stack, E'\n', '')));
+  count int := coalesce(substring(lockstep.note(name) FROM '^' || query || ' ([0-9]{1,8})$')::int, 0) + 1;
+BEGIN
+  PERFORM set_config('lockstep.' || name, query || ' ' || count, true);
+  RETURN count;
 END $$;
 
 -- The tables whose definition a command may have changed.
@@ -133,7 +183,7 @@ BEGIN
   FOR item IN SELECT * FROM jsonb_to_recordset(commands) AS (class regclass, id oid, type text, tag text) LOOP
     direct := direct || CASE
       WHEN item.type = 'index' THEN ARRAY(SELECT indrelid FROM pg_index WHERE indexrelid = item.id)
-      WHEN item.type = 'composite type' THEN
+      WHEN item.type IN ('composite type', 'composite type column') THEN
         ARRAY(SELECT objid FROM pg_depend WHERE refclassid = 'pg_type'::regclass AND classid = 'pg_class'::regclass
               AND refobjid = (SELECT reltype FROM pg_class WHERE oid = item.id))
       WHEN item.class = 'pg_class'::regclass THEN ARRAY[item.id]
@@ -163,7 +213,7 @@ BEGIN
       SELECT unnest(direct) UNION SELECT unnest(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = id)) FROM family)
     SELECT id FROM family WHERE id = ANY (direct)
       -- Of thousands of partitions, only those that this transaction has touched.
-      OR (SELECT age(xmin) <= 0 FROM pg_class WHERE oid = id)
+      OR (SELECT bool_or(age(xmin) <= 0) FROM pg_class WHERE oid = id)
       OR (SELECT bool_or(age(xmin) <= 0) FROM pg_attribute WHERE attrelid = id AND attnum > 0)
       OR (SELECT bool_or(age(xmin) <= 0) FROM pg_constraint WHERE conrelid = id)
       OR (SELECT bool_or(age(xmin) <= 0) FROM pg_index WHERE indrelid = id)
@@ -173,21 +223,26 @@ END $$;
 -- What only some commands need recorded besides their text and the shapes of their tables.
 CREATE FUNCTION lockstep.particulars(tag text, query text, commands jsonb, tables oid[], detached boolean) RETURNS jsonb
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET datestyle = 'ISO, MDY' SET intervalstyle = postgres
-SET extra_float_digits = 3 AS $$
+SET extra_float_digits = 3 SET standard_conforming_strings = on AS $$
 DECLARE
   found jsonb := '{}';
   subject oid := commands -> 0 ->> 'id';
   rewritten oid[] := string_to_array(trim(lockstep.note('rewritten')), ' ');
+  defaults jsonb;
   sequence record;
   state jsonb;
 BEGIN
   IF rewritten && tables THEN
     PERFORM set_config('lockstep.rewritten', array_to_string(ARRAY(SELECT unnest(rewritten) EXCEPT SELECT unnest(tables)), ' '), true);
+    SELECT jsonb_object_agg(t.oid, typdefault) INTO defaults FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    WHERE attrelid = ANY (tables) AND typdefault IS NOT NULL;
+    query := lower(concat(query, defaults));
     found := found || jsonb_build_object(
+      'defaults', defaults,
       'rewritten', ARRAY(SELECT id::bigint FROM unnest(rewritten) id WHERE id = ANY (tables)),
       -- Functions that could give another answer on the target. The stable ones that are let through depend only on
       -- settings that are recorded.
-      'unsteady', ARRAY(SELECT DISTINCT proname FROM pg_proc WHERE provolatile <> 'i' AND strpos(lower(query), lower(proname)) > 0
+      'unsteady', ARRAY(SELECT DISTINCT proname FROM pg_proc WHERE provolatile <> 'i' AND strpos(query, lower(proname)) > 0
         AND NOT (provolatile = 's' AND oid < 16384 AND proname ~
           '^(to_(json|char|date|timestamp|number)|jsonb?_|date|time|extract|concat|format$|array_to|length|convert|row_to_json|numeric|text|quote_)')));
   END IF;
@@ -196,7 +251,8 @@ BEGIN
   END IF;
   IF tag IN ('CREATE TABLE AS', 'SELECT INTO') OR tag = 'CREATE TABLE' AND found ? 'temporary' THEN
     found := found || jsonb_build_object(
-      'options', (SELECT reloptions FROM pg_class WHERE oid = tables[1]),
+      'options', (SELECT reloptions || ARRAY(SELECT 'toast.' || unnest(reloptions) FROM pg_class WHERE oid = c.reltoastrelid)
+                  FROM pg_class c WHERE oid = tables[1]),
       'completion', ARRAY(
         SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))
         FROM pg_constraint WHERE conrelid = tables[1] AND contype <> 'n'
@@ -207,6 +263,10 @@ BEGIN
       SELECT jsonb_build_object('table', indrelid::bigint, 'definition', pg_get_indexdef(indexrelid),
         'name', jsonb_build_object('schema', nspname, 'name', relname))
       FROM pg_index JOIN pg_class c ON c.oid = indexrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE indexrelid = subject));
+  ELSIF tag ~ '(CREATE|ALTER) (FUNCTION|PROCEDURE|ROUTINE)' THEN -- its settings may be FROM CURRENT
+    found := found || jsonb_build_object('routine', (SELECT pg_get_functiondef(oid) FROM pg_proc WHERE oid = subject AND proconfig IS NOT NULL));
+  ELSIF tag = 'DROP OWNED' THEN -- usually after a REASSIGN OWNED, which fires no trigger
+    found := found || jsonb_build_object('owned', (SELECT jsonb_agg(owned) FROM lockstep.owned()));
   ELSIF detached THEN
     found := found || jsonb_build_object('checks', (
       SELECT jsonb_agg(jsonb_build_object('name', conname, 'definition', pg_get_constraintdef(k.oid),
@@ -236,6 +296,7 @@ DECLARE
   context text;
   query text;
   nested boolean;
+  silent boolean; -- its tables are made safe to publish, but it is not recorded
   key bigint;
   ordinal int;
   commands jsonb;
@@ -250,17 +311,15 @@ BEGIN
   IF TG_TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN
     PERFORM set_config('lockstep.extensions', substr(lockstep.note('extensions'), 2), true);
   END IF;
-  IF lockstep.note('extensions') <> '' THEN
-    RETURN;
-  END IF;
+  silent := lockstep.note('extensions') <> '' OR lockstep.note('own') = 'on';
 
   -- The first line of the context is this function. Anything after it is a routine that ran the command.
   GET DIAGNOSTICS context = PG_CONTEXT;
   nested := strpos(context, E'\n') > 0;
   query := CASE WHEN nested THEN substr(context, strpos(context, E'\n') + 1) ELSE current_query() END;
   key := hashtextextended(query COLLATE "C", (date_part('epoch', statement_timestamp()) * 1e6)::bigint) & 1099511627775;
-  IF TG_TAG NOT IN ('SELECT INTO', 'REINDEX') THEN
-    ordinal := lockstep.count_command(CASE WHEN nested THEN 'lockstep.inner_count' ELSE 'lockstep.outer_count' END::regclass, key);
+  IF TG_TAG NOT IN ('SELECT INTO', 'REINDEX') AND lockstep.note('extensions') = '' THEN
+    ordinal := CASE WHEN nested THEN lockstep.count_nested(key, query) ELSE lockstep.count_command(key) END;
   END IF;
 
   BEGIN
@@ -276,23 +335,19 @@ BEGIN
 
     detached := TG_TAG = 'ALTER TABLE' AND length(query) < 10000 AND query ~* 'detach\s+partition.*(concurrently|finalize)';
     tables := ARRAY(SELECT id FROM unnest(lockstep.affected(commands, dropped, detached)) id
-                    WHERE (SELECT relkind IN ('r', 'p', 'm') FROM pg_class WHERE oid = id));
-    IF dropped <> '[]' THEN
-      DELETE FROM lockstep.identity WHERE relation IN (SELECT id FROM jsonb_to_recordset(dropped) AS (id oid))
-        AND NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
-    END IF;
+                    WHERE (SELECT relkind IN ('r', 'p', 'm') FROM pg_class WHERE oid = id LIMIT 1));
     IF TG_TAG = 'ALTER TABLE' AND EXISTS (SELECT FROM lockstep.identity WHERE relation = tables[1])
-       AND query ~* 'replica\s+identity\s+full' AND lockstep.note('own') <> 'on' THEN
+       AND query ~* 'replica\s+identity\s+full' AND NOT silent THEN
       DELETE FROM lockstep.identity WHERE relation = tables[1]; -- now the user's own choice
     END IF;
     PERFORM set_config('lockstep.busy', 'on', true);
     FOREACH subject IN ARRAY tables LOOP
       IF EXISTS (SELECT FROM lockstep.publications(subject)) THEN
-        PERFORM lockstep.fit(subject);
+        PERFORM lockstep.fit(subject, TG_TAG IN ('CREATE TABLE', 'CREATE TABLE AS', 'SELECT INTO'));
       END IF;
     END LOOP;
     PERFORM set_config('lockstep.busy', '', true);
-    IF lockstep.note('own') = 'on' THEN
+    IF silent THEN
       RETURN;
     END IF;
 
@@ -308,19 +363,21 @@ BEGIN
   END;
 
   body := body || jsonb_build_object('version', 1, 'key', key, 'ordinal', ordinal, 'nested', nested, 'role', author,
-    'superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = author),
+    'session', session_user, 'superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = author),
     'settings', (SELECT jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', path) FROM unnest(ARRAY[
       'datestyle', 'intervalstyle', 'timezone', 'standard_conforming_strings', 'array_nulls', 'xmloption', 'bytea_output',
       'extra_float_digits', 'transform_null_equals', 'default_tablespace', 'default_table_access_method',
-      'default_text_search_config']) name));
+      'default_text_search_config', 'lc_monetary']) name));
   -- A migration may send a thousand commands in one string, which need be stored only once.
-  IF lockstep.note('logged') <> key::text THEN
-    PERFORM set_config('lockstep.logged', key::text, true);
+  IF lockstep.note('logged') <> key || ' ' || author THEN
+    PERFORM set_config('lockstep.logged', key || ' ' || author, true);
     body := body || jsonb_build_object('query', query);
     IF query ^@ 'SQL function "' THEN
       body := body || jsonb_build_object('bodies', ARRAY(
         SELECT prosrc FROM pg_proc WHERE proname = substring(query FROM '^SQL function "(.*?)" statement')::name));
     END IF;
   END IF;
-  INSERT INTO lockstep.log (tag, body) VALUES (TG_TAG, body::text);
+  -- A position in the WAL is as good an ID as a sequence's, and leaves the session's lastval() alone.
+  INSERT INTO lockstep.log (id, tag, body) OVERRIDING SYSTEM VALUE
+  VALUES (pg_logical_emit_message(true, 'lockstep.log', '') - '0/0', TG_TAG, body::text);
 END $$;

@@ -8,14 +8,21 @@ BEGIN
   END IF;
 END $$;
 
+-- A table's owner may give any trigger any name, so a guard is known by what it does.
+CREATE FUNCTION lockstep.is_guard(t pg_catalog.pg_trigger) RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN t.tgtype = 62 AND t.tgqual IS NULL -- before every kind of statement
+    AND (SELECT pronamespace = 'lockstep'::regnamespace FROM pg_proc WHERE oid = t.tgfoid);
+END $$;
+
 -- Puts a pipeline's guard trigger on a table, and returns the version of its catalog row.
 CREATE FUNCTION lockstep.guard(id text, target regclass) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   name name := 'lockstep_' || id;
-  enabled "char" := (SELECT tgenabled FROM pg_trigger WHERE tgrelid = target AND tgname = name);
+  enabled "char" := (SELECT tgenabled FROM pg_trigger t WHERE tgrelid = target AND tgname = name AND lockstep.is_guard(t));
 BEGIN
   IF enabled IS NULL THEN
-    EXECUTE format('CREATE TRIGGER %I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION lockstep.%I()',
+    EXECUTE format('CREATE OR REPLACE TRIGGER %I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION lockstep.%I()',
       name, target, 'gate_' || id);
   END IF;
   IF enabled IS DISTINCT FROM 'A' THEN
@@ -66,14 +73,21 @@ BEGIN
     AND NOT (provolatile = 's' AND oid < 16384 AND proname ~ '^(now$|timestamp|date|concat|textanycat|anytextcat)'));
 END $$;
 
+-- Grows whenever this transaction creates an object, or changes a trigger, a rule or a function.
+CREATE FUNCTION lockstep.catalog_writes() RETURNS bigint LANGUAGE sql
+RETURN pg_stat_get_xact_tuples_inserted('pg_depend'::regclass) + pg_stat_get_xact_tuples_updated('pg_trigger'::regclass)
+  + pg_stat_get_xact_tuples_updated('pg_rewrite'::regclass) + pg_stat_get_xact_tuples_updated('pg_proc'::regclass);
+
 -- Runs a statement with a role's privileges and no others, and returns the number of rows that it changed. SET ROLE
--- would not do, because the statement could undo it. The statement sees the arguments as $1.
+-- would not do, because the statement could undo it. The statement sees the arguments as $1. It may change the
+-- schema only if the settings have lockstep.ddl.
 CREATE FUNCTION lockstep.run_as(who text, statement text, settings jsonb, arguments text[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
   owner oid := quote_ident(who)::regrole;
   sandbox text := 'pg_temp.lockstep_as_' || owner;
   grantee text;
   changed bigint;
+  writes bigint;
 BEGIN
   -- Its owner's code may have altered the function since it was made.
   IF NOT EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc(sandbox) AND prosecdef AND proowner = owner) THEN
@@ -95,9 +109,13 @@ BEGIN
     END LOOP;
     EXECUTE format('ALTER FUNCTION %s OWNER TO %I', sandbox, who);
   END IF;
+  writes := lockstep.catalog_writes();
   EXECUTE format('SELECT %s($1, $2, $3)', sandbox) INTO changed USING statement, settings, arguments;
   -- Whatever the statement left in the session would act later, with the caller's privileges.
   RESET ALL;
+  IF NOT settings ? 'lockstep.ddl' AND lockstep.catalog_writes() <> writes THEN -- such as a trigger on a table that had no code
+    RAISE insufficient_privilege USING MESSAGE = format('code of role %I changed the schema while rows were being written', who);
+  END IF;
   IF EXISTS (SELECT FROM pg_catalog.pg_prepared_statements WHERE from_sql) OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) THEN
     RAISE insufficient_privilege USING MESSAGE = format('code of role %I left a prepared statement or cursor in Lockstep''s session', who);
   END IF;
@@ -105,6 +123,35 @@ BEGIN
     SET transaction_timeout = 0;
   END IF;
   RETURN changed;
+END $$;
+
+-- Creates an object from a dump. Even that can run users' code: a literal is held against the checks of the domains in its
+-- type, and an expression that computes has its constant parts worked out. Where it could, the object's owner creates it,
+-- with the rights that this takes lent for the moment. The first of the schemas is the object's own.
+CREATE FUNCTION lockstep.restore(who text, statement text, schemas text[], literal_types text[], computes boolean)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  lent text[];
+  loan text;
+BEGIN
+  IF (SELECT rolsuper FROM pg_roles WHERE rolname = who) IS NOT FALSE OR NOT (
+    computes AND EXISTS (SELECT FROM pg_proc JOIN pg_roles r ON r.oid = proowner WHERE provolatile = 'i' AND prolang NOT IN (12, 13) AND NOT rolsuper)
+    OR EXISTS (SELECT FROM unnest(literal_types) name JOIN pg_type ON oid = to_regtype(name) WHERE typtype NOT IN ('e', 'b'))
+      AND EXISTS (SELECT FROM pg_constraint WHERE contypid >= 16384))
+  THEN
+    EXECUTE statement;
+    RETURN;
+  END IF;
+  lent := ARRAY(SELECT format('%s ON SCHEMA %I', privilege, nspname) FROM pg_namespace, unnest('{USAGE,CREATE}'::text[]) privilege
+    WHERE nspname = ANY (schemas) AND nspname <> 'lockstep' AND (privilege = 'USAGE' OR nspname = schemas[1])
+      AND NOT has_schema_privilege(who, oid, privilege));
+  FOREACH loan IN ARRAY lent LOOP
+    EXECUTE format('GRANT %s TO %I', loan, who);
+  END LOOP;
+  PERFORM lockstep.run_as(who, statement, '{"lockstep.ddl": "on"}', NULL);
+  FOREACH loan IN ARRAY lent LOOP
+    EXECUTE format('REVOKE %s FROM %I', loan, who);
+  END LOOP;
 END $$;
 
 -- Turns off whatever on a table would act again on rows that the source has already dealt with.
@@ -117,8 +164,8 @@ DECLARE
   item record;
 BEGIN
   FOR item IN
-    SELECT 'TRIGGER' AS kind, tgname AS name, tgenabled AS was FROM pg_trigger
-    WHERE leaf AND tgrelid = target AND tgenabled = ANY (firing) AND NOT tgname ^@ 'lockstep' AND (NOT tgisinternal OR tgfoid >= 16384)
+    SELECT 'TRIGGER' AS kind, tgname AS name, tgenabled AS was FROM pg_trigger t
+    WHERE leaf AND tgrelid = target AND tgenabled = ANY (firing) AND NOT lockstep.is_guard(t) AND (NOT tgisinternal OR tgfoid >= 16384)
     UNION ALL SELECT 'RULE', rulename, ev_enabled FROM pg_rewrite WHERE leaf AND ev_class = target AND ev_enabled = ANY (firing)
   LOOP
     INSERT INTO lockstep.held (relation, kind, name, restore) VALUES (target, item.kind, item.name,
@@ -168,6 +215,16 @@ BEGIN
     INSERT INTO lockstep.held (relation, kind, name, restore, valid, released)
     SELECT conrelid, item.kind, conname, '', item.valid, oid FROM pg_constraint WHERE conrelid = item.relation AND conname = item.name;
   END LOOP;
+END $$;
+
+-- Holds what code that ran inside a command may have put on the pipeline's other tables.
+CREATE FUNCTION lockstep.hold_strays(pipeline_id text) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = on AS $$
+BEGIN
+  PERFORM lockstep.hold(c.oid) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+  WHERE relkind = 'r' AND c.oid = ANY (ARRAY(
+      SELECT tgrelid FROM pg_trigger t WHERE CASE WHEN age(xmin) <= 0 AND tgenabled <> 'D' AND NOT tgisinternal THEN NOT lockstep.is_guard(t) END
+      UNION SELECT ev_class FROM pg_rewrite WHERE age(xmin) <= 0 AND ev_enabled <> 'D'))
+    AND EXISTS (SELECT FROM lockstep.member WHERE pipeline = pipeline_id AND shape ->> 'schema' = nspname AND shape ->> 'name' = relname);
 END $$;
 
 -- Makes a table ready to follow: guarded against other writers, with nothing that would act on applied rows.

@@ -148,6 +148,14 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 	if err := l.forgetDropped(ctx); err != nil {
 		return err
 	}
+	if err := l.followOwners(ctx); err != nil {
+		return err
+	}
+	if !l.snapshot.Recorded {
+		if err := l.source.Read(ctx, func(source *pg.Conn) error { return schema.CopyEnumLabels(ctx, source, l.conn) }); err != nil {
+			return err
+		}
+	}
 	restored, err := l.restored(ctx)
 	if err != nil {
 		return err
@@ -229,6 +237,9 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 // renameAltered gives tables their new names, by way of others, since they may have swapped them.
 func (l *load) renameAltered(ctx context.Context) error {
 	renamed := slices.DeleteFunc(slices.Clone(l.altered), func(t *change.Table) bool { return t.FullName() == l.members[t.ID].Table.FullName() })
+	if err := l.createSchemas(ctx, renamed); err != nil {
+		return err
+	}
 	return l.conn.Atomically(ctx, func() error {
 		for _, aside := range []bool{true, false} {
 			for _, table := range renamed {
@@ -244,6 +255,27 @@ func (l *load) renameAltered(ctx context.Context) error {
 		}
 		return nil
 	})
+}
+
+// createSchemas creates those that tables have moved to.
+func (l *load) createSchemas(ctx context.Context, tables []*change.Table) error {
+	schemas := schema.Set{}
+	for _, table := range tables {
+		if table.Schema != l.members[table.ID].Table.Schema {
+			schemas[schema.Key{Kind: "SCHEMA", Name: table.Schema}] = true
+		}
+	}
+	if len(schemas) == 0 {
+		return nil
+	}
+	want, have, err := l.plans(ctx)
+	if err != nil {
+		return err
+	}
+	missing := want.Without(have.Keys()).Where(func(e *schema.Entry) bool {
+		return schemas[e.Key] || (e.Kind == "ACL" || e.Kind == "COMMENT") && slices.ContainsFunc(e.Needs, func(k schema.Key) bool { return schemas[k] })
+	})
+	return missing.Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
 }
 
 func (l *load) conform(ctx context.Context, table *change.Table) error {

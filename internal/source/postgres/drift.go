@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/store"
 )
 
 // noticeDrift follows a schema change that was not recorded. The server describes a table again after any DDL on it,
@@ -71,11 +73,56 @@ func onlyOneStep(before, after *change.Table) bool {
 // relaxed returns today's shape without new NOT NULL constraints, which rows still in the stream may not meet.
 func relaxed(known, today *change.Table) *change.Table {
 	table := *today
-	table.Listing = known.Listing
+	table.Listing, table.Owner = known.Listing, known.Owner
 	table.Columns = slices.Clone(today.Columns)
 	for i, c := range table.Columns {
 		was := known.Numbered(c.Number)
 		table.Columns[i].NotNull = c.NotNull && was != nil && was.NotNull
 	}
 	return &table
+}
+
+// Drift returns the tables that the pipeline should have but does not, or, where DDL is not recorded, has in another
+// shape. Recorded DDL that the stream has yet to deliver shows here too, until it has.
+func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table) ([]uint32, error) {
+	records, err := Records(ctx, conn)
+	if err != nil {
+		return nil, err
+	}
+	var suspects []uint32
+	if records { // spare the server from describing tables that cannot have changed unseen
+		var ids, listings []uint32
+		var owners []string
+		for _, table := range known {
+			if table.Published() || table.Kind != change.Ordinary {
+				ids, listings, owners = append(ids, table.ID), append(listings, table.Listing), append(owners, table.Owner)
+			}
+		}
+		suspects, err = pg.Values[uint32](ctx, conn, `SELECT oid FROM (
+				SELECT c.oid, CASE WHEN relkind <> 'r' THEN 0 WHEN puballtables OR r.xmin = p.xmin THEN 1 ELSE r.oid END AS listing, pg_get_userbyid(relowner)
+				FROM pg_class c LEFT JOIN pg_publication p ON pubname = $1 LEFT JOIN pg_publication_rel r ON prrelid = c.oid AND prpubid = p.oid
+				WHERE `+pg.TablesSQL+` EXCEPT SELECT unnest($2::oid[]), unnest($3::oid[]), unnest($4::name[])) unknown`, s.Publication(), ids, listings, owners)
+		if len(suspects) == 0 {
+			return nil, err
+		}
+	}
+	tables, err := conn.Tables(ctx, s.Publication(), suspects...)
+	if err != nil {
+		return nil, err
+	}
+	byID := pg.ByID(known)
+	var drifted, unpublished []uint32
+	for _, table := range tables {
+		switch before := byID[table.ID]; {
+		case before == nil && (table.Published() || s.Selects(table)),
+			before != nil && (table.Listing != before.Listing || table.Owner != before.Owner || !records && !table.Matches(before)):
+			drifted = append(drifted, table.ID)
+		case before != nil && !before.Published() && table.Kind == change.Ordinary && !table.Unlogged:
+			unpublished = append(unpublished, table.ID)
+		}
+	}
+	if len(unpublished) > 0 {
+		unpublished, err = pg.Values[uint32](ctx, conn, "SELECT oid FROM pg_class c WHERE oid = ANY ($1) AND "+store.NeedSQL+" <> 'impossible'", unpublished)
+	}
+	return append(drifted, unpublished...), err
 }

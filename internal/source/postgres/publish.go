@@ -14,7 +14,8 @@ import (
 
 // eventTriggers record DDL. Those on one event fire in the order of their names.
 var eventTriggers = []struct{ name, event, function string }{
-	{"lockstep_extension", "ddl_command_start WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION')", "on_extension"},
+	{"lockstep_start", "ddl_command_start WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION', " +
+		"'DROP TABLE', 'DROP INDEX', 'DROP VIEW', 'DROP MATERIALIZED VIEW', 'DROP SEQUENCE')", "on_start"},
 	{"lockstep_rewrite", "table_rewrite", "on_rewrite"},
 	{"lockstep_drop", "sql_drop", "on_drop"},
 	{"lockstep_end_1", "ddl_command_end", "on_end_as_user"},
@@ -201,48 +202,4 @@ func restoreIdentities(ctx context.Context, conn *pg.Conn) error {
 		}
 	}
 	return err
-}
-
-// Drift returns the tables that the pipeline should have but does not, or, where DDL is not recorded, has in another
-// shape. Recorded DDL that the stream has yet to deliver shows here too, until it has.
-func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table) ([]uint32, error) {
-	records, err := Records(ctx, conn)
-	if err != nil {
-		return nil, err
-	}
-	var suspects []uint32
-	if records { // spare the server from describing tables that cannot have changed unseen
-		var ids, listings []uint32
-		for _, table := range known {
-			if table.Published() || table.Kind != change.Ordinary {
-				ids, listings = append(ids, table.ID), append(listings, table.Listing)
-			}
-		}
-		suspects, err = pg.Values[uint32](ctx, conn, `SELECT oid FROM (
-				SELECT c.oid, CASE WHEN relkind = 'r' THEN coalesce(r.oid, (SELECT oid FROM pg_publication WHERE pubname = $3 AND puballtables)) ELSE 0 END
-				FROM pg_class c LEFT JOIN pg_publication_rel r ON prrelid = c.oid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)
-				WHERE `+pg.TablesSQL+` EXCEPT SELECT unnest($1::oid[]), unnest($2::oid[])) unknown`, ids, listings, s.Publication())
-		if len(suspects) == 0 {
-			return nil, err
-		}
-	}
-	tables, err := conn.Tables(ctx, s.Publication(), suspects...)
-	if err != nil {
-		return nil, err
-	}
-	byID := pg.ByID(known)
-	var drifted, unpublished []uint32
-	for _, table := range tables {
-		switch before := byID[table.ID]; {
-		case before == nil && (table.Published() || s.Selects(table)),
-			before != nil && (table.Listing != before.Listing || !records && !table.Matches(before)):
-			drifted = append(drifted, table.ID)
-		case before != nil && !before.Published() && table.Kind == change.Ordinary && !table.Unlogged:
-			unpublished = append(unpublished, table.ID)
-		}
-	}
-	if len(unpublished) > 0 {
-		unpublished, err = pg.Values[uint32](ctx, conn, "SELECT oid FROM pg_class c WHERE oid = ANY ($1) AND "+store.NeedSQL+" <> 'impossible'", unpublished)
-	}
-	return append(drifted, unpublished...), err
 }

@@ -27,6 +27,7 @@ type entry struct {
 	Nested    bool     // Query is a call stack
 	Ordinal   int      // which of the string's DDL commands this is, from 1
 	Role      string
+	Session   string // the session's user
 	Superuser bool
 	Settings  map[string]string
 	Problem   string
@@ -36,13 +37,27 @@ type entry struct {
 	Tables   []pg.Shape
 
 	Rewritten  []uint32
-	Unsteady   []string // functions in the query that could give another answer on the target
-	Temporary  []string // the session's temporary relations
+	Unsteady   []string          // functions in the query that could give another answer on the target
+	Defaults   map[uint32]string // of the domains that rewritten tables use
+	Temporary  []string          // the session's temporary relations
 	Options    []string
 	Completion []string // what a table needs besides its columns
 	Index      *change.Index
 	Sequences  []change.SequenceValue
-	Checks     []change.Check
+	Checks     []check // constraints that PostgreSQL added by itself
+	Routine    string  // its whole definition
+	Owned      []change.Owned
+}
+
+type check struct {
+	Table            change.Name
+	Name, Definition string
+}
+
+// query names a query string. The role is part of that, so that no user's text can ever be run as another.
+type query struct {
+	key  int64
+	role string
 }
 
 type subcommand struct {
@@ -68,7 +83,7 @@ type dropped struct {
 type recorder struct {
 	source  *Source
 	tables  map[uint32]*change.Table
-	queries map[int64][]sqltext.Statement // by key: the statements that could be the command
+	queries map[query]candidates
 }
 
 func parseEntry(id int64, body []byte) (*entry, error) {
@@ -84,15 +99,15 @@ func parseEntry(id int64, body []byte) (*entry, error) {
 func (r *recorder) remember(e *entry) {
 	if e.Query != nil {
 		if r.queries == nil {
-			r.queries = map[int64][]sqltext.Statement{}
+			r.queries = map[query]candidates{}
 		}
-		r.queries[e.Key] = candidates(e)
+		r.queries[query{e.Key, e.Role}] = candidatesOf(e)
 	}
 }
 
 func (r *recorder) read(id int64, tag string, e *entry) *change.SchemaChange {
 	command := &change.Command{ID: id, Tag: tag, Role: e.Role, Superuser: e.Superuser, Settings: e.Settings,
-		Sequences: e.Sequences, Checks: e.Checks, Problem: e.Problem}
+		Sequences: e.Sequences, Owned: e.Owned, Problem: e.Problem}
 	t := translation{entry: e, command: command, selection: r.source.Selection}
 	t.changes, t.outside = r.follow(e)
 	statement, err := r.statement(e, tag)
@@ -129,7 +144,7 @@ func (r *recorder) follow(e *entry) (changes []change.TableChange, outside bool)
 			outside = true
 			continue
 		}
-		changes = append(changes, change.TableChange{Before: before, After: after})
+		changes = append(changes, change.TableChange{Before: before, After: after, Rewritten: before != nil && slices.Contains(e.Rewritten, after.ID)})
 		r.tables[after.ID] = after
 	}
 	return changes, outside
@@ -137,25 +152,37 @@ func (r *recorder) follow(e *entry) (changes []change.TableChange, outside bool)
 
 // statement finds the command's own text.
 func (r *recorder) statement(e *entry, tag string) (sqltext.Statement, error) {
-	if statements := r.queries[e.Key]; len(statements) > 0 && e.Ordinal > 0 {
-		// A routine may run the same string again and again.
-		statement := statements[(e.Ordinal-1)%len(statements)]
-		words := strings.Fields(strings.ToLower(tag))
-		if statement.Starts(words[0]) && (len(statements) == 1 || len(words) == 1 || statement.Mentions(words[1], "routine", "language", "owned") ||
-			statement.Has("rename")) {
-			return statement, nil
-		}
+	words := strings.Fields(strings.ToLower(tag))
+	statements := r.queries[query{e.Key, e.Role}]
+	fits := func(s sqltext.Statement) bool {
+		return len(words) > 0 && s.Starts(words[0]) &&
+			(len(statements.all) == 1 || len(words) == 1 || s.Mentions(words[1], "routine", "language", "owned") || s.Has("rename"))
+	}
+	var found []sqltext.Statement
+	if statements.rivals {
+		found = slices.Clone(statements.all)
+	} else if len(statements.all) > 0 && e.Ordinal > 0 { // a routine may run the same string again and again
+		found = append(found, statements.all[(e.Ordinal-1)%len(statements.all)])
+	}
+	found = slices.DeleteFunc(found, func(s sqltext.Statement) bool { return !fits(s) })
+	if found = slices.CompactFunc(found, func(a, b sqltext.Statement) bool { return a.String() == b.String() }); len(found) == 1 {
+		return found[0], nil
 	}
 	return sqltext.Statement{}, errors.New("its text could not be found in what the source recorded")
 }
 
 var (
 	sqlFunctionFrame = regexp.MustCompile(`^SQL function ".*?" statement (\d+)`)
-	endOfStatement   = regexp.MustCompile(`"(\n(PL/|SQL function "|SQL statement ")|$)`)
+	endOfStatement   = regexp.MustCompile(`"(\n(PL/\w+ (function|procedure|anonymous) |SQL function "|SQL statement ")|$)`)
 )
 
-// candidates returns the statements of the recorded query that fire an event trigger.
-func candidates(e *entry) []sqltext.Statement {
+// candidates are the statements of a recorded query that fire an event trigger.
+type candidates struct {
+	all    []sqltext.Statement
+	rivals bool // they are from overloaded functions, of which only one ran
+}
+
+func candidatesOf(e *entry) candidates {
 	backslashes := e.Settings["standard_conforming_strings"] == "off"
 	var statements []sqltext.Statement
 	if stack, ok := strings.CutPrefix(*e.Query, `SQL statement "`); !e.Nested {
@@ -175,11 +202,8 @@ func candidates(e *entry) []sqltext.Statement {
 				statements = append(statements, found[number-1])
 			}
 		}
-		if len(statements) > 1 { // overloaded, and no telling which
-			return nil
-		}
 	}
-	return slices.DeleteFunc(statements, func(s sqltext.Statement) bool { return !firesTrigger(s) })
+	return candidates{slices.DeleteFunc(statements, func(s sqltext.Statement) bool { return !firesTrigger(s) }), len(e.Bodies) > 0}
 }
 
 // firesTrigger reports whether lockstep.on_end counts a statement. Objects that the whole server shares fire nothing.
@@ -227,7 +251,8 @@ func (s *Source) missed(ctx context.Context, conn *pg.Conn, state change.State) 
 	return changes, nil
 }
 
-// Prune removes old records from the log. They are kept that long so that DDL can be replayed after a slot is lost.
+// Prune removes old records from the log, and what is known of tables that are gone. Records are kept that long so that DDL can be replayed after a slot is lost.
 func Prune(ctx context.Context, conn *pg.Conn) error {
-	return conn.Run(ctx, "DELETE FROM lockstep.log WHERE at < now() - interval '30 days'")
+	return conn.Run(ctx, "DELETE FROM lockstep.log WHERE at < now() - interval '30 days';"+
+		"DELETE FROM lockstep.identity WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation)")
 }

@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -48,8 +49,14 @@ func (t *translation) translate() bool {
 		t.command.Index = t.Index
 	case tag == "CREATE TABLE":
 		t.run(s.Edit(t.bound(s)...))
+		t.freezeDefaults()
 	case tag == "ALTER TABLE":
 		t.alterTable()
+		t.freezeDefaults()
+		t.addChecks()
+	case t.Routine != "" && s.Has("from", "current"):
+		t.run(s.String())
+		t.afterwards(t.Routine)
 	case tag == "GRANT" || tag == "REVOKE":
 		t.grant()
 	default:
@@ -59,12 +66,47 @@ func (t *translation) translate() bool {
 }
 
 func (t *translation) run(statement string) {
-	t.command.Statements = append(t.command.Statements, sqltext.MapRoles(statement, t.selection.Roles))
+	roles := map[string]string{"session_user": t.selection.Role(t.Session)} // on the target that would be Lockstep's
+	maps.Copy(roles, t.selection.Roles)
+	t.command.Statements = append(t.command.Statements, sqltext.MapRoles(statement, roles))
+}
+
+func (t *translation) afterwards(statement string) {
+	t.command.Afterwards = append(t.command.Afterwards, statement)
+}
+
+// freezeDefaults covers a default such as 'now', which became a constant when the source parsed it.
+func (t *translation) freezeDefaults() {
+	if !slices.ContainsFunc(t.statement.Tokens, readsClock) {
+		return
+	}
+	t.restoreDefaults(func(c change.Column) bool { return c.Default != "" && t.statement.Mentions(c.Name) })
+}
+
+// restoreDefaults gives the chosen columns the defaults that the source recorded.
+func (t *translation) restoreDefaults(chosen func(change.Column) bool) {
+	for _, c := range t.changes {
+		for i := 0; c.After != nil && i < len(c.After.Columns); i++ {
+			if column := c.After.Columns[i]; column.Generated == "" && chosen(column) {
+				t.afterwards("ALTER TABLE ONLY " + c.After.Quoted() + " " + schema.SetDefaultSQL(column))
+			}
+		}
+	}
+}
+
+// addChecks covers the constraint that a partition is left with when it is detached concurrently.
+func (t *translation) addChecks() {
+	for _, check := range t.Checks {
+		t.afterwards("DO " + pg.Literal(fmt.Sprintf(
+			"BEGIN ALTER TABLE %s ADD CONSTRAINT %s %s; EXCEPTION WHEN duplicate_object OR undefined_table THEN NULL; END",
+			check.Table.Quoted(), change.Quote(check.Name), check.Definition)))
+	}
 }
 
 // createFromShape is for a table whose statement must not be run again: its query has sent its rows in the stream,
 // or it was modelled on a temporary table.
 func (t *translation) createFromShape() {
+	maps.DeleteFunc(t.command.Settings, func(name, _ string) bool { return !strings.HasPrefix(name, "default_table") }) // space, and access method
 	for _, c := range t.changes {
 		if c.Before != nil {
 			continue
@@ -81,7 +123,7 @@ func (t *translation) createFromShape() {
 		options := make([]string, len(t.Options))
 		for i, option := range t.Options {
 			name, value, _ := strings.Cut(option, "=")
-			options[i] = change.Quote(name) + " = " + pg.Literal(value)
+			options[i] = strings.Replace(change.Quote(name), ".", `"."`, 1) + " = " + pg.Literal(value)
 		}
 		if len(options) > 0 {
 			sql += " WITH (" + strings.Join(options, ", ") + ")"
@@ -110,7 +152,8 @@ func (t *translation) drop() {
 	t.run(sql)
 }
 
-// grant leaves out temporary tables, which the event trigger cannot see in a GRANT.
+// grant leaves out temporary tables, which the event trigger cannot see in a GRANT. The others get a statement each, since
+// some may not be on the target.
 func (t *translation) grant() {
 	s := t.statement
 	objects := s.From(s.Find("on") + 1).Skip("table").Skip("sequence")
@@ -121,8 +164,12 @@ func (t *translation) grant() {
 			kept = append(kept, object.String())
 		}
 	}
-	if len(kept) > 0 {
-		t.run(s.Edit(sqltext.Replacement{Of: objects, With: strings.Join(kept, ", ")}))
+	if objects.At(0).Is("all", "schema", "function", "procedure", "routine", "domain", "type", "language", "foreign") && objects.At(1).IsName() {
+		t.run(s.String())
+		return
+	}
+	for _, object := range kept {
+		t.run(s.Edit(sqltext.Replacement{Of: objects, With: object}))
 	}
 }
 
@@ -145,38 +192,35 @@ func (t *translation) bound(s sqltext.Statement) []sqltext.Replacement {
 func (t *translation) alterTable() {
 	s := t.statement
 	_, actions := s.From(2).Skip("if", "exists").Skip("only").Name()
-	head := s.Until(len(s.Tokens) - len(actions.Tokens))
 	edits := t.bound(s)
-	var defaults []string
-	unsteady := false
 	for _, action := range actions.Skip("*").List() {
 		switch last := len(action.Tokens) - 1; {
 		case action.Starts("detach", "partition") && action.At(last).Is("concurrently", "finalize") && last > 2:
 			edits = append(edits, sqltext.Replacement{Of: action.From(last)}) // it cannot run in a transaction
 		case action.Starts("add"):
 			column := t.added(action.From(1).Skip("column").Skip("if", "not", "exists").At(0).Value)
-			expression := defaultOf(action)
-			if column != nil && column.Missing != nil && !plainConstant(expression) {
-				// The old rows all took one value, perhaps the time of day.
-				edits = append(edits, sqltext.Replacement{Of: expression, With: schema.MissingSQL(*column)})
-				defaults = append(defaults, schema.SetDefaultSQL(*column))
+			if column == nil || column.Generated != "" || action.At(1).Is("constraint", "check", "unique", "primary", "foreign") {
+				continue
 			}
-			unsteady = unsteady || column != nil && column.Generated == "" &&
-				(t.unsteady(expression) || column.Identity != "" || strings.Contains(column.Default, "nextval(") ||
-					!column.BuiltIn() && len(expression.Tokens) == 0) // a domain may have a default of its own
+			expression := defaultOf(action)
+			if column.Missing != nil && !plainConstant(expression) { // the old rows all took one value, perhaps the time of day
+				edit := sqltext.Replacement{Of: expression, With: schema.MissingSQL(*column)}
+				if len(expression.Tokens) == 0 { // from its domain
+					edit = sqltext.Replacement{Of: action, With: action.String() + " DEFAULT " + edit.With}
+				}
+				edits = append(edits, edit)
+				t.restoreDefaults(func(c change.Column) bool { return c.Name == column.Name })
+				continue
+			}
+			if len(expression.Tokens) == 0 {
+				expression = sqltext.Parse(t.Defaults[column.TypeID])
+			}
+			t.command.Unsteady = t.command.Unsteady || t.unsteady(expression) || column.Identity != "" || strings.Contains(column.Default, "nextval(")
 		case action.Starts("alter") && action.Has("type") && action.Has("using"):
-			unsteady = unsteady || t.unsteady(action.From(action.Find("using")))
+			t.command.Unsteady = t.command.Unsteady || t.unsteady(action.From(action.Find("using")))
 		}
 	}
 	t.run(s.Edit(edits...))
-	if len(defaults) > 0 {
-		t.run(fmt.Sprintf("%s %s", head, strings.Join(defaults, ", ")))
-	}
-	for i, c := range t.changes {
-		if c.Before != nil && c.After != nil && slices.Contains(t.Rewritten, c.After.ID) {
-			t.changes[i].Rewritten = unsteady || parsesTime(c.Before, c.After)
-		}
-	}
 }
 
 // added returns the column with this name if the command added it, from a table that has rows if there is one.
@@ -215,30 +259,26 @@ func defaultOf(column sqltext.Statement) sqltext.Statement {
 
 func plainConstant(expression sqltext.Statement) bool {
 	first := expression.At(0)
-	return len(expression.Tokens) == 0 || len(expression.Tokens) == 1 && (first.Kind == sqltext.Number || first.Is("true", "false"))
+	return len(expression.Tokens) == 1 && (first.Kind == sqltext.Number || first.Is("true", "false") ||
+		first.Kind == sqltext.String && !readsClock(first))
 }
 
 var clockLiteral = regexp.MustCompile(`(?i)\b(now|today|tomorrow|yesterday)\b`)
+
+func readsClock(token sqltext.Token) bool {
+	return token.Kind == sqltext.String && clockLiteral.MatchString(token.Value)
+}
 
 // unsteady reports whether an expression could give the target's rows other values than it gave the source's.
 func (t *translation) unsteady(expression sqltext.Statement) bool {
 	for i, token := range expression.Tokens {
 		switch {
 		case token.IsName() && expression.At(i+1).Is("(") && slices.Contains(t.Unsteady, token.Value),
-			token.Kind == sqltext.String && clockLiteral.MatchString(token.Value),
-			token.Kind == sqltext.Word && strings.HasPrefix(token.Value, "current_"),
-			token.Is("localtime", "localtimestamp", "user", "session_user", "system_user", "ctid", "xmin", "xmax", "cmin", "cmax", "tableoid", "regclass"):
+			readsClock(token),
+			token.Is("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"),
+			token.Is("current_catalog", "current_schema", "current_role", "current_user", "user", "session_user", "system_user", "ctid", "xmin", "xmax", "cmin", "cmax", "tableoid", "regclass"):
 			return true
 		}
 	}
 	return false
-}
-
-// parsesTime reports whether a column went from text to a date or time, where a value may have been the word "now".
-func parsesTime(before, after *change.Table) bool {
-	return slices.ContainsFunc(after.Columns, func(c change.Column) bool {
-		was := before.Numbered(c.Number)
-		return was != nil && (was.Type == "text" || strings.HasPrefix(was.Type, "character")) &&
-			(c.Type == "date" || strings.HasPrefix(c.Type, "time"))
-	})
 }

@@ -1,0 +1,39 @@
+package schema
+
+import (
+	"context"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+)
+
+// Owned returns the database's objects with their owners.
+func Owned(ctx context.Context, conn *pg.Conn) ([]change.Owned, error) {
+	return pg.Rows[change.Owned](ctx, conn, "SELECT object, owner FROM lockstep.owned()")
+}
+
+// CopyMemberships makes a role a member of the roles that it belongs to on the source, and returns those. It leaves out
+// any that the target lacks or has as a superuser.
+func CopyMemberships(ctx context.Context, source, target *pg.Conn, selection config.Selection, role string) ([]string, error) {
+	groups, err := pg.Values[string](ctx, source, "SELECT DISTINCT pg_get_userbyid(roleid) FROM pg_auth_members WHERE pg_get_userbyid(member) = $1", role)
+	for i := 0; i < len(groups) && err == nil; i++ {
+		var grants []string
+		grants, err = pg.Values[string](ctx, target, `SELECT format('GRANT %I TO %I', rolname, $2::name) FROM pg_roles
+			WHERE rolname = $1 AND NOT rolsuper AND NOT pg_has_role($2, oid, 'MEMBER')`, selection.Role(groups[i]), selection.Role(role))
+		if err == nil {
+			err = Try(ctx, target, grants...)
+		}
+	}
+	return groups, err
+}
+
+// Try runs statements that the pipeline can do without, and says so where this user may not.
+func Try(ctx context.Context, conn *pg.Conn, statements ...string) error {
+	for _, statement := range statements {
+		if err := try(ctx, conn, statement); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,68 @@
+package postgres
+
+import (
+	"context"
+	"slices"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+	"lockstep/internal/store"
+)
+
+func shapesOf(members []*store.Member) []*change.Table {
+	tables := make([]*change.Table, len(members))
+	for i, member := range members {
+		tables[i] = member.Table
+	}
+	return tables
+}
+
+// Reasons for copying a table again.
+const (
+	referencesOutdated = "it gained a foreign key to a table that was not yet level"
+	unpublished        = "its changes were not in the stream for a time"
+)
+
+// discard empties tables whose rows are of no more use, and marks them as needing a Load.
+func (s *Sink) discard(ctx context.Context, conn *pg.Conn, reason string, members ...*store.Member) error {
+	members = slices.DeleteFunc(slices.Clone(members), func(m *store.Member) bool { return m.Table.Kind != change.Ordinary })
+	if len(members) == 0 {
+		return nil
+	}
+	if err := s.invalidate(ctx, conn, reason, members...); err != nil {
+		return err
+	}
+	return empty(ctx, conn, shapesOf(members)...)
+}
+
+// follow guards tables and holds back what would act on their rows.
+func (s *Sink) follow(ctx context.Context, conn *pg.Conn, members []*store.Member) error {
+	members = slices.DeleteFunc(slices.Clone(members), func(m *store.Member) bool { return m.Table.Kind == change.Materialized })
+	for some := range slices.Chunk(members, 200) { // outside a transaction, this bounds the locks
+		ids := make([]uint32, len(some))
+		for i, member := range some {
+			ids[i] = member.Table.ID
+		}
+		err := conn.Run(ctx, "SELECT lockstep.follow($1, id, name::regclass) FROM unnest($2::oid[], $3::text[]) AS t(id, name)", s.ID, ids, pg.QuotedNames(shapesOf(some)))
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Sink) forget(ctx context.Context, conn *pg.Conn, id uint32) error {
+	delete(s.members, id)
+	return conn.Run(ctx, `WITH chunks AS (DELETE FROM lockstep.chunk WHERE pipeline = $1 AND member = $2)
+		DELETE FROM lockstep.member WHERE pipeline = $1 AND id = $2`, s.ID, id)
+}
+
+// remember records that commands have been dealt with.
+func (s *Sink) remember(ctx context.Context, conn *pg.Conn, commands ...*change.Command) error {
+	ids, texts := make([]int64, len(commands)), make([]string, len(commands))
+	for i, command := range commands {
+		ids[i], texts[i] = command.ID, abbreviate(command.Text)
+	}
+	return conn.Run(ctx, `INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), unnest($3::text[])
+		ON CONFLICT DO NOTHING`, s.ID, ids, texts)
+}

@@ -1,0 +1,170 @@
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+var ddlSeeds = flag.Int("ddl.seeds", 2, "how many seeds TestRandomDDL tries")
+
+// The statements draw their names from small pools, so that they collide often. Most that make no sense fail on the
+// source, which is part of the test.
+var (
+	randomWrites = []string{
+		"INSERT INTO {t} (id) SELECT {n} * 5 + g FROM generate_series(1, 4) g ON CONFLICT DO NOTHING",
+		"INSERT INTO {t} (id, {c}) VALUES ({n}, '{n}') ON CONFLICT DO NOTHING",
+		"UPDATE {t} SET {c} = '{n}' WHERE id % 3 = {n} % 3",
+		"UPDATE {t} SET id = id + 500 WHERE id % 7 = {n} % 7",
+		"DELETE FROM {t} WHERE id % 9 = {n} % 9",
+	}
+	randomReplayable = []string{
+		"CREATE TABLE {t} (id int PRIMARY KEY, {c} {type})",
+		"CREATE TABLE {t} (id int, {c} {type})",
+		"CREATE TABLE {t} AS SELECT *, random() AS r{n} FROM {t}",
+		"CREATE TABLE {t} (LIKE {t} INCLUDING ALL)",
+		"CREATE TEMP TABLE {bare} (id int); ALTER TABLE {bare} ADD {c} int; DISCARD TEMP",
+		"DROP TABLE {t} CASCADE",
+		"TRUNCATE {t} CASCADE",
+		"ALTER TABLE {t} ADD {c} {type}",
+		"ALTER TABLE {t} ADD {c} {type} NOT NULL DEFAULT '{n}'",
+		"ALTER TABLE {t} ADD {c} bigint DEFAULT txid_current()",
+		"ALTER TABLE {t} ADD {c} int GENERATED ALWAYS AS (id * 2) STORED",
+		"ALTER TABLE {t} DROP {c} CASCADE",
+		"ALTER TABLE {t} RENAME {c} TO {c}",
+		"ALTER TABLE {t} ALTER {c} TYPE {type} USING id + {n}",
+		"ALTER TABLE {t} ALTER {c} TYPE text",
+		"ALTER TABLE {t} ALTER {c} SET NOT NULL",
+		"ALTER TABLE {t} ALTER {c} DROP NOT NULL, ALTER {c} SET DEFAULT '{n}'",
+		"ALTER TABLE {t} RENAME TO {bare}",
+		"ALTER TABLE {t} SET SCHEMA {schema}",
+		"ALTER TABLE t1 RENAME TO aside; ALTER TABLE t2 RENAME TO t1; ALTER TABLE aside RENAME TO t2",
+		"ALTER TABLE {t} ADD PRIMARY KEY (id)",
+		"ALTER TABLE {t} DROP CONSTRAINT {bare}_pkey CASCADE",
+		"ALTER TABLE {t} ADD FOREIGN KEY (id) REFERENCES {t} ON DELETE CASCADE ON UPDATE CASCADE NOT VALID",
+		"ALTER TABLE {t} ADD CHECK (id <> -{n})",
+		"CREATE INDEX i{n} ON {t} ({c})",
+		"CREATE VIEW v{n} AS SELECT id FROM {t}",
+		"COMMENT ON TABLE {t} IS '{n}'",
+		"GRANT SELECT ON {t} TO PUBLIC",
+		"SET search_path = {schema}, public",
+	}
+	randomVolatile = []string{
+		"ALTER TABLE {t} ADD {c} int DEFAULT random() * 1000",
+		"ALTER TABLE {t} ADD {c} serial",
+		"ALTER TABLE {t} ALTER {c} TYPE numeric USING random()",
+	}
+	placeholder = regexp.MustCompile(`\{\w+\}`)
+)
+
+type randomSQL struct {
+	*rand.Rand
+	ddl []string
+}
+
+func (r randomSQL) pick(items ...string) string { return items[r.IntN(len(items))] }
+
+func (r randomSQL) fill(template string) string {
+	return placeholder.ReplaceAllStringFunc(template, func(name string) string {
+		switch name {
+		case "{t}":
+			return r.pick("", "", "", "", "other.") + r.fill("{bare}")
+		case "{bare}":
+			return r.pick("t1", "t2", "t3", "t4")
+		case "{c}":
+			return r.pick("a", "b", "c")
+		case "{type}":
+			return r.pick("int", "bigint", "text", "numeric(12,2)", "varchar(40)")
+		case "{schema}":
+			return r.pick("public", "public", "other")
+		}
+		return fmt.Sprint(r.IntN(60))
+	})
+}
+
+func (r randomSQL) statement() string {
+	if r.IntN(2) == 0 {
+		return r.fill(r.pick(randomWrites...))
+	}
+	return r.fill(r.pick(r.ddl...))
+}
+
+// query wraps statements in one of the ways in which tools send them.
+func (r randomSQL) query() string {
+	tolerant := func() string {
+		return "BEGIN " + r.statement() + "; EXCEPTION WHEN syntax_error_or_access_rule_violation THEN NULL; END;"
+	}
+	switch r.IntN(10) {
+	case 0:
+		return r.statement() + "; " + r.statement()
+	case 1:
+		return "DO $$ BEGIN " + tolerant() + tolerant() + tolerant() + tolerant() + " END $$"
+	case 2:
+		return "BEGIN; SAVEPOINT s; " + r.statement() + "; ROLLBACK TO s; " + r.statement() + "; COMMIT"
+	case 3:
+		return r.fill("CREATE INDEX CONCURRENTLY i{n} ON {t} ({c})")
+	}
+	return r.statement()
+}
+
+// Odd seeds keep to DDL that can be replayed. Even ones add rewrites that cannot, and do not wait for the first copy.
+func TestRandomDDL(t *testing.T) {
+	t.Parallel()
+	for seed := 1; seed <= *ddlSeeds; seed++ {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			r, replayable := randomSQL{rand.New(rand.NewPCG(uint64(seed), 4)), randomReplayable}, seed%2 == 1
+			if !replayable {
+				r.ddl = append(append([]string{}, r.ddl...), randomVolatile...)
+			}
+			p := NewPipeline(t)
+			p.Source.SQL(`CREATE SCHEMA other;
+				CREATE TABLE t1 (id int PRIMARY KEY, a int); CREATE TABLE t2 (id int, b text);
+				INSERT INTO t1 SELECT g, g FROM generate_series(1, 50) g; INSERT INTO t2 SELECT g / 2, g FROM generate_series(1, 50) g`)
+			run := p.Start()
+			if replayable {
+				p.Wait()
+			}
+			conn, succeeded := p.Source.Connect(), 0
+			for round := range 6 {
+				killAt := r.IntN(100)
+				for i := range 120 {
+					if i == killAt && round%2 == 0 {
+						run.Kill()
+					}
+					query := r.query()
+					if _, err := conn.Exec(t.Context(), query); err == nil {
+						succeeded++
+					} else if text := strings.ToLower(err.Error()); strings.Contains(text, "lockstep") || strings.Contains(text, "publish") || strings.Contains(text, "deadlock") {
+						t.Fatalf("%s: %v", query, err)
+					} else if conn.PgConn().TxStatus() != 'I' {
+						_, err := conn.Exec(t.Context(), "ROLLBACK")
+						must(t, err)
+					}
+				}
+				if run.Kill(); round == 3 {
+					run = p.Start()
+					p.Wait()
+					p.SameRows()
+					continue
+				}
+				// Let it get somewhere into its backlog, so that the next kill finds it at work.
+				run = p.Start()
+				Eventually(t, "it has resumed", func() bool {
+					return !run.Running() || strings.Contains(run.Log(), "followed a schema change") || strings.Contains(run.Log(), "are level") || p.Status().LagBytes == 0
+				})
+			}
+			if succeeded < 150 {
+				t.Fatalf("only %d queries succeeded", succeeded)
+			}
+			p.Wait()
+			if replayable {
+				wantRecopies(t, p, run, 0)
+			}
+			endsEqual(t, p, run)
+		})
+	}
+}

@@ -1,0 +1,12 @@
+BEGIN;
+UPDATE bystander SET v = 2;
+CREATE TABLE bare (n int, twice int GENERATED ALWAYS AS (n * 2));
+INSERT INTO bare VALUES (1), (2);
+UPDATE bare SET n = 3 WHERE n = 2;
+INSERT INTO bystander VALUES (2, 2);
+COMMIT;
+ALTER TABLE gains ADD twice int GENERATED ALWAYS AS (n * 2) VIRTUAL;
+DELETE FROM gains WHERE n = 1;
+CREATE TABLE afterwards (id int PRIMARY KEY);
+INSERT INTO afterwards VALUES (1);
+UPDATE bystander SET v = 3;
