@@ -269,10 +269,8 @@ func TestMigrationDuringVerify(t *testing.T) {
 	release("ROLLBACK")
 	answers(t, verify.Exit(), 0, "Equal", "4 tables and 100001 rows")
 
-	// Held up on the source, it has some tables locked, and gives way when a migration wants them.
-	release = p.Source.inOpenTransaction("SET LOCAL lock_timeout = '30s'")
+	// A migration that locks tables in another order than verify is never a deadlock's victim.
 	verify = p.Background("verify")
-	release("ROLLBACK")
 	for i := 0; verify.Running() && i < 3; i++ {
 		p.Source.SQL("SET lock_timeout = '30s'; BEGIN; LOCK retyped; LOCK first; TRUNCATE truncated; COMMIT")
 	}
@@ -324,6 +322,7 @@ func TestKilledCopyResumes(t *testing.T) {
 			run.until("it copies", func() bool { return p.Source.Int(copiesUnderWay) > 0 })
 			run.until("it has 60%", func() bool { return p.Target.Int("SELECT count(*) FROM big") >= rows*6/10 })
 			run.Kill()
+			p.Source.SQL("UPDATE big SET n = n + 1 WHERE id <= 100") // from pages that it has to pages that it lacks
 			had := p.Target.Int("SELECT count(*) FROM big")
 			if had > rows*95/100 {
 				t.Fatalf("the kill came too late, at %d rows", had)
@@ -331,7 +330,7 @@ func TestKilledCopyResumes(t *testing.T) {
 
 			// The source's side of the wire shows what is copied again, whatever becomes of it.
 			var m meter
-			p.Must("run", "--until", "caught-up", "--source", m.before(p.Source))
+			answers(t, p.Call("run", "--until", "caught-up", "--source", m.before(p.Source)), 0, "copying rows")
 			stop()
 			again := int(m.bytes.Load())/980 - (rows - had)
 			t.Logf("had %d of %d rows, and moved the bytes of %d more than it lacked", had, rows, again)

@@ -27,6 +27,8 @@ type filling struct {
 	chunks []reconcile.Chunk // to copy
 	// compare is set if the target has rows from before this snapshot.
 	compare bool
+	// mayConflict is set if its chunks could hold a row that a unique index has already.
+	mayConflict bool
 
 	mu  sync.Mutex
 	err error
@@ -103,15 +105,9 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Text: !f.takesBinary(f.Table), Write: f.write, Limit: l.Limit}
 		if f.State, f.Bytes = store.Copying, f.size.Bytes; !f.compare {
 			f.chunks, fresh = f.size.Chunks(nil), append(fresh, member)
-		} else if !slices.ContainsFunc(f.Indexes, func(i index) bool { return i.Unique }) && !f.Kept && !l.copied {
-			// Until it is reconciled, a row that moved may be there twice.
-			done, err := pg.Rows[reconcile.Chunk](ctx, l.conn, `SELECT first_page, end_page, bytes FROM lockstep.chunk
-				WHERE pipeline = $1 AND member = $2 AND file = $3 ORDER BY 1`, l.ID, f.Table.ID, f.Table.File)
-			if err != nil {
+		} else if !l.copied {
+			if err := l.resume(ctx, f); err != nil {
 				return nil, err
-			}
-			if len(done) > 0 {
-				f.chunks = f.size.Chunks(done)
 			}
 		}
 		tables = append(tables, f)
@@ -121,6 +117,24 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 	}
 	slices.SortStableFunc(tables, func(a, b *filling) int { return cmp.Compare(b.Bytes, a.Bytes) }) // the largest must not start last
 	return tables, store.SaveMembers(ctx, l.conn, l.ID, members...)
+}
+
+// resume gives a table the chunks that an interrupted copy lacks. Until it is reconciled, a row that has moved may come
+// twice, so with a unique index in place such rows are passed over, where PostgreSQL can do that.
+func (l *load) resume(ctx context.Context, f *filling) error {
+	done, err := pg.Rows[reconcile.Chunk](ctx, l.conn, `SELECT first_page, end_page, bytes FROM lockstep.chunk
+		WHERE pipeline = $1 AND member = $2 AND file = $3 ORDER BY 1`, l.ID, f.Table.ID, f.Table.File)
+	if len(done) == 0 {
+		return err
+	}
+	var canPassOver bool
+	err = l.conn.QueryRow(ctx, `SELECT count(indrelid) > 0, coalesce(bool_and(indimmediate), true) AND NOT bool_or(relhasrules)
+		FROM pg_class LEFT JOIN pg_index ON indrelid = oid AND (indisunique OR indisexclusion) WHERE oid = $1::text::regclass`, f.Table.Quoted()).
+		Scan(&f.mayConflict, &canPassOver)
+	if !f.mayConflict || canPassOver {
+		f.chunks = f.size.Chunks(done)
+	}
+	return err
 }
 
 func (l *load) forgetChunks(ctx context.Context, members []*store.Member) error {
@@ -137,13 +151,19 @@ func (l *load) copy(ctx context.Context, tables []*filling) error {
 		if f.RunsCode {
 			round = 1
 		}
+		pipe := f.pipe
+		if f.mayConflict {
+			pipe.Text, pipe.Write = true, func(ctx context.Context, conn *pg.Conn, rows io.Reader) error {
+				return f.insert(ctx, conn, rows, " ON CONFLICT DO NOTHING")
+			}
+		}
 		for _, chunk := range f.chunks {
 			bytes += chunk.Bytes
 			rounds[round] = append(rounds[round], func(ctx context.Context, conn *pg.Conn) error {
 				if f.failed() {
 					return nil
 				}
-				return f.note(f.pipe.Copy(ctx, conn, chunk.Where(), l.assertEpoch()+fmt.Sprintf(
+				return f.note(pipe.Copy(ctx, conn, chunk.Where(), l.assertEpoch()+fmt.Sprintf(
 					"INSERT INTO lockstep.chunk VALUES (%s, %d, %d, %d, %d, %d)", pg.Literal(l.ID), f.Table.ID, chunk.First, chunk.End, f.Table.File, chunk.Bytes)))
 			})
 		}
@@ -175,21 +195,29 @@ func (f *filling) note(err error) error {
 	return nil
 }
 
-// write is COPY. Rows that could run their owner's code go by way of a temporary table, and are inserted as the owner.
+// write is COPY, unless rows could run their owner's code.
 func (f *filling) write(ctx context.Context, conn *pg.Conn, rows io.Reader) error {
+	if f.RunsCode {
+		return f.insert(ctx, conn, rows, "")
+	}
+	sql := "COPY " + f.into() + " FROM STDIN"
+	if !f.pipe.Text {
+		sql += " (FORMAT binary)"
+	}
+	_, err := conn.PgConn().CopyFrom(ctx, rows, sql)
+	return err
+}
+
+func (f *filling) into() string {
+	if stored := f.Table.Stored(); len(stored) > 0 {
+		return f.Table.Quoted() + " (" + pg.ColumnList(stored) + ")"
+	}
+	return f.Table.Quoted()
+}
+
+// insert takes rows as text by way of a temporary table, and inserts them as the owner.
+func (f *filling) insert(ctx context.Context, conn *pg.Conn, rows io.Reader, onConflict string) error {
 	stored := f.Table.Stored()
-	into := f.Table.Quoted()
-	if len(stored) > 0 {
-		into += " (" + pg.ColumnList(stored) + ")"
-	}
-	if !f.RunsCode {
-		sql := "COPY " + into + " FROM STDIN"
-		if !f.pipe.Text {
-			sql += " (FORMAT binary)"
-		}
-		_, err := conn.PgConn().CopyFrom(ctx, rows, sql)
-		return err
-	}
 	columns, values := make([]string, len(stored)), make([]string, len(stored))
 	for i, c := range stored {
 		columns[i], values[i] = fmt.Sprintf("c%d text", i), fmt.Sprintf("c%d::%s", i, f.column(c.Name).Base)
@@ -201,7 +229,7 @@ func (f *filling) write(ctx context.Context, conn *pg.Conn, rows io.Reader) erro
 	if err != nil {
 		return err
 	}
-	insert := "INSERT INTO " + into + " OVERRIDING SYSTEM VALUE SELECT " + strings.Join(values, ", ") + " FROM pg_temp.lockstep_rows"
+	insert := "INSERT INTO " + f.into() + " OVERRIDING SYSTEM VALUE SELECT " + strings.Join(values, ", ") + " FROM pg_temp.lockstep_rows" + onConflict
 	return conn.Run(ctx, f.runAs(f.Table, insert, "NULL")+"; DISCARD TEMP")
 }
 
@@ -238,7 +266,7 @@ func (l *load) reconcile(ctx context.Context, tables []*filling) (again []*filli
 			return nil
 		case d.Incomplete:
 			slog.Info("too many rows differ, so the table is copied again", "table", f.Table)
-			f.chunks, again = f.size.Chunks(nil), append(again, f)
+			f.chunks, f.mayConflict, again = f.size.Chunks(nil), false, append(again, f)
 			return errors.Join(empty(ctx, l.conn, f.Table), l.forgetChunks(ctx, []*store.Member{f.Member}))
 		}
 		slog.Info("repairing rows", "table", f.Table, "deleted", len(d.Extra), "written", len(d.Missing))
