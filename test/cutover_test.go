@@ -6,7 +6,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
+
+	"lockstep/internal/scratch"
 )
 
 // tillPipeline has one till, and is level with no run up.
@@ -189,6 +192,11 @@ func TestCutoverGivesUpAtMaxPause(t *testing.T) {
 		release("ROLLBACK")
 		unchanged(command.Exit(), "--max-pause")
 	}
+	command, release := p.snagged(snags[2], p.Source, flags...)
+	command.Signal(syscall.SIGINT)
+	command.until("Ctrl-C opens the source again", func() bool { return strings.Contains(command.Log(), "abort hook ran") })
+	release("ROLLBACK")
+	unchanged(command.Exit())
 	unchanged(p.Call("cutover", append(flags, "--before-fence", "false")...), "before-fence hook failed")
 	unpublish := fmt.Sprintf(`'%s/psql' -X '%s' -c 'ALTER PUBLICATION %s SET (publish = update)'`, targetServer.Bin, p.Source.URL,
 		p.Source.SQL("SELECT pubname FROM pg_publication"))
@@ -196,6 +204,36 @@ func TestCutoverGivesUpAtMaxPause(t *testing.T) {
 	app.close()
 	p.Wait()
 	app.allIn(p.Target)
+}
+
+func TestServerCrashesInThePause(t *testing.T) {
+	t.Parallel()
+	p := NewPrivatePipeline(t, nil)
+	p.Source.SQL(tillTables(1) + "INSERT INTO till1 (amount) VALUES (1)")
+	p.Must("run", "--until", "caught-up")
+	crash := func(s snag, victim *Database, said string, writable *Database) {
+		t.Helper()
+		command, release := p.snagged(s, p.Source, "--reverse")
+		must(t, victim.Server.Stop(scratch.Immediate))
+		if s.onLeader != (victim == p.Source) {
+			release("ROLLBACK")
+		}
+		answers(t, command.Exit(), 1, said)
+		must(t, victim.Server.Start(t.Context()))
+		p.onlyWritable(writable)
+	}
+	crash(snags[4], p.Target, "may still be fenced", nil) // it cannot know whether the target opened
+	p.Must("rollback", "--yes")
+	crash(snags[2], p.Target, "takes writes again", p.Source)
+	crash(snags[4], p.Source, "may still be fenced", nil)
+	p.Must("cutover", "--yes", "--reverse")
+	for _, db := range []*Database{p.Source, p.Target} {
+		must(t, db.Server.Restart(t.Context(), scratch.Immediate))
+	}
+	p.onlyWritable(p.Target)
+	p.Target.SQL("INSERT INTO till1 (amount) VALUES (2)")
+	p.Must("rollback", "--yes")
+	p.Source.selects("SELECT sum(amount) FROM till1", "3")
 }
 
 func TestCutoverSaysWhatBlocksIt(t *testing.T) {
@@ -210,7 +248,9 @@ func TestCutoverSaysWhatBlocksIt(t *testing.T) {
 	commit := p.Source.inOpenTransaction("SET application_name = 'lockstep-shop'; INSERT INTO till1 (amount) VALUES (2)")
 	Eventually(t, "the dry run names the writer", func() bool { return p.Call("cutover", "--dry-run", "--max-pause", "1ms").Says("lockstep-shop") })
 	answers(t, p.Call("cutover", "--yes", "--no-verify", "--max-pause", "200ms"), 1, "nothing has been changed", "lockstep-shop")
-	commit("COMMIT")
+	commit("PREPARE TRANSACTION 'in_doubt_" + p.Source.Name + "'")
+	answers(t, p.Call("cutover", "--yes", "--max-pause", "200ms"), 1, "nothing has been changed", "in_doubt_")
+	p.Source.SQL("COMMIT PREPARED 'in_doubt_" + p.Source.Name + "'")
 
 	p.Target.SQL("ALTER SEQUENCE till1_id_seq RENAME TO elsewhere")
 	answers(t, p.Call("cutover", "--dry-run"), 0, "no sequence public.till1_id_seq")

@@ -54,6 +54,10 @@ func (c *cutover) turn(ctx context.Context) error {
 	}
 	conn := c.from.conn
 	return conn.Atomically(ctx, func() error {
+		// The way back must not be lost in a crash, whatever the role's own setting.
+		if err := conn.Run(ctx, "SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off'"); err != nil {
+			return err
+		}
 		follower := store.Follower{Turn: back.Turn, Copied: true, Position: position, System: history.System, Timeline: history.Timeline}
 		if err := store.Follow(ctx, conn, c.id(), follower); err != nil {
 			return err
