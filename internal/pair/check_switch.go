@@ -105,16 +105,16 @@ func (c *checker) sequences(ctx context.Context) error {
 	syncer := sequence.Syncer{Selection: c.selection(c.from)}
 	var pairs []sequence.Pair
 	err := persist(ctx, func() (err error) { pairs, err = syncer.Read(ctx, c.from.conn, c.to.conn); return err })
-	level := Obstacle
-	if err == nil && c.records { // DDL that is on its way may yet mend what follows
-		level = Warning
-	}
-	for i := 0; i < len(pairs) && err == nil; i++ {
-		err = pairs[i].Obstacle()
-	}
 	if stop, ok := errors.AsType[*change.Stop](err); ok {
-		c.add(level, stop.Remedy, "%s", stop.Cause)
+		c.add(Obstacle, stop.Remedy, "%s", stop.Cause)
 		return nil
+	}
+	for _, pair := range pairs {
+		if stop, ok := errors.AsType[*change.Stop](pair.Obstacle()); ok && (c.records || pair.Target == nil) {
+			c.add(Warning, "unless catching up mends that, "+stop.Remedy, "%s", stop.Cause)
+		} else if ok {
+			c.add(Obstacle, stop.Remedy, "%s", stop.Cause)
+		}
 	}
 	return err
 }

@@ -2,8 +2,11 @@ package pair
 
 import (
 	"context"
+	"errors"
 
+	"lockstep/internal/change"
 	"lockstep/internal/sequence"
+	source "lockstep/internal/source/postgres"
 )
 
 // Sequences returns each sequence on both ends, after bringing the target's level if sync is set.
@@ -33,4 +36,20 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 		pairs[i] = pair.WithoutEcho()
 	}
 	return pairs, err
+}
+
+// syncSequences keeps the margins, and asks for a Load to create any new sequence that no recorded command will.
+func (u *upkeep) syncSequences(ctx context.Context) error {
+	l, e := u.link, u.engine
+	if err := e.sequences.Sync(ctx, l.from.conn, l.to.conn); err != nil && !errors.Is(err, change.ErrMoved) {
+		return err
+	}
+	if u.busy.Load() || !e.sequences.Newcomers() {
+		return nil
+	}
+	records, err := source.Records(ctx, l.from.conn)
+	if err == nil && !records {
+		u.send(e.Level)
+	}
+	return err
 }

@@ -23,6 +23,7 @@ type Pair struct {
 type Syncer struct {
 	Selection config.Selection
 	seen      map[uint32]sample
+	newcomers bool
 }
 
 type sample struct {
@@ -67,9 +68,37 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 	pairs := make([]Pair, len(sources))
 	for i, sequence := range sources {
 		pairs[i] = Pair{sequence, namesakes[sequence.Name]}
+		if _, known := s.seen[sequence.ID]; !known && pairs[i].Target == nil {
+			s.newcomers = true
+		}
 	}
 	s.measure(sources, time.Now())
 	return pairs, err
+}
+
+// Newcomers reports whether Read has come across a new sequence that the target lacks, since this was last asked.
+func (s *Syncer) Newcomers() bool {
+	found := s.newcomers
+	s.newcomers = false
+	return found
+}
+
+// Lacking returns the chosen sequences that belong to no table and that the target lacks.
+func Lacking(ctx context.Context, source, target *pg.Conn, selection config.Selection) ([]change.Name, error) {
+	theirs, err := list(ctx, target, func(listed) bool { return true })
+	if err != nil {
+		return nil, err
+	}
+	present := make(map[change.Name]bool, len(theirs))
+	for _, l := range theirs {
+		present[l.Name] = true
+	}
+	ours, err := list(ctx, source, func(l listed) bool { return !present[l.Name] && !l.Owned && selection.Sequence(l.Schema, l.Name.Name) })
+	names := make([]change.Name, len(ours))
+	for i, l := range ours {
+		names[i] = l.Name
+	}
+	return names, err
 }
 
 // outside reports whether a sequence of the target's is its own, because it serves only a table that is left out.
@@ -80,19 +109,21 @@ func (s *Syncer) outside(l listed) bool {
 type listed struct {
 	Sequence
 	Readable bool
+	Owned    bool
 	Serves   []string // the schema and name of the plain, unguarded table that owns it and alone uses it, if any
 }
 
 func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]listed, error) {
 	all, err := pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
 			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
-			(SELECT (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
-				WHERE t.oid = owner.refobjid AND t.relkind = 'r' AND NOT t.relispartition
+			owner IS NOT NULL, (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
+				WHERE t.oid = owner AND t.relkind = 'r' AND NOT t.relispartition
 					AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.oid AND tgname ^@ 'lockstep_')
 					AND NOT EXISTS (SELECT FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
 						WHERE (refclassid, refobjid, classid) = (c.tableoid, c.oid, d.tableoid) AND adrelid <> t.oid))
-				FROM pg_depend owner WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i') LIMIT 1)
 		FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
+		LEFT JOIN LATERAL (SELECT refobjid FROM pg_depend
+			WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i') LIMIT 1) AS owners(owner) ON true
 		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`)
 	return slices.DeleteFunc(all, func(l listed) bool { return !chosen(l) }), err
 }

@@ -10,6 +10,7 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
 	"lockstep/internal/schema"
+	"lockstep/internal/sequence"
 	"lockstep/internal/store"
 )
 
@@ -50,7 +51,7 @@ func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) (err error) 
 	if !s.copied {
 		schemaStep = l.copySchema
 	}
-	for _, step := range []func(context.Context) error{schemaStep, l.fill, l.complete, l.refresh, l.finish} {
+	for _, step := range []func(context.Context) error{schemaStep, l.laterSequences, l.fill, l.complete, l.refresh, l.finish} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -59,6 +60,31 @@ func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) (err error) 
 		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(started).Round(time.Millisecond))
 	}
 	return nil
+}
+
+// laterSequences creates those that no recorded command has, and that no table brings along.
+func (l *load) laterSequences(ctx context.Context) error {
+	if l.snapshot.Recorded || !l.copied {
+		return nil
+	}
+	var names []change.Name
+	err := l.source.Read(ctx, func(source *pg.Conn) (err error) {
+		names, err = sequence.Lacking(ctx, source, l.conn, l.Selection)
+		return err
+	})
+	if err != nil || len(names) == 0 {
+		return err
+	}
+	slog.Info("creating sequences on the target", "sequences", names)
+	want, have, err := l.plans(ctx)
+	if err != nil {
+		return err
+	}
+	wanted := want.Needed(want.Belongings(func(e *schema.Entry) bool {
+		return e.Kind == "SEQUENCE" && slices.Contains(names, change.Name{Schema: e.Schema, Name: e.Name})
+	}))
+	missing := want.Without(have.Keys()).Where(func(e *schema.Entry) bool { return wanted[e.Key] })
+	return missing.Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
 }
 
 // enrol makes the snapshot's tables members, guards them, and picks out those that need rows.
