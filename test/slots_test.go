@@ -81,9 +81,7 @@ func TestRecoveryMovesOnlyWhatDiffers(t *testing.T) {
 	copied := written()
 	p.Source.dropSlot()
 	p.Source.SQL("UPDATE items SET body = 'changed' WHERE id % 500 = 0")
-	if *fullSize {
-		p.Target.SQL("VACUUM; CHECKPOINT")
-	}
+	p.Target.SQL("VACUUM items; CHECKPOINT") // so that every page that is touched costs an image of it
 	recovered := written()
 	p.SameRows()
 	t.Logf("the copy wrote %d bytes of WAL, and the recovery %d", copied, recovered)

@@ -67,8 +67,10 @@ func TestSpoolThroughTargetOutage(t *testing.T) {
 	must(t, p.Source.Server.Restart(t.Context(), scratch.Fast))
 	run.Kill()
 	p.Source.takeNote()
-	p.Start()
+	p.Env = nil // the folder is stored with the pipeline
 	must(t, p.Target.Server.Start(t.Context()))
+	p.Must("verify")
+	p.Start()
 	p.level(0)
 	Eventually(t, "the spool is emptied", func() bool { return len(spoolFiles(t, dir)) == 0 })
 }

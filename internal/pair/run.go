@@ -26,6 +26,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 	for {
 		started, position := time.Now(), r.position
 		err := r.once(ctx)
+		_, unreachable := errors.AsType[*pg.ConnectError](err)
 		switch {
 		case ctx.Err() != nil:
 			slog.Info("stopped; the same command resumes")
@@ -41,7 +42,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 			return nil
 		case errors.Is(err, store.ErrWanted):
 			continue
-		case !r.known && !errors.Is(err, pg.ErrRetry) || !pg.Transient(err):
+		case !r.known && unreachable || !pg.Transient(err):
 			return err
 		}
 		if time.Since(started) > 10*time.Second || r.position != position {

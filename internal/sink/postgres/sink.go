@@ -83,7 +83,10 @@ func Open(ctx context.Context, options Options) (*Sink, error) {
 		return nil, err
 	}
 	s.flight.conn = s.conn
-	if err := s.reguard(ctx); err != nil {
+	if err = s.compressRepairs(ctx); err == nil {
+		err = s.reguard(ctx)
+	}
+	if err != nil {
 		s.Close()
 		return nil, err
 	}
@@ -94,6 +97,21 @@ func Open(ctx context.Context, options Options) (*Sink, error) {
 func (s *Sink) Close() {
 	s.indexer.stop()
 	s.conn.Close()
+}
+
+// compressRepairs turns WAL compression on for what is loaded after the first copy, if this user may. The rows that a
+// reconcile repairs are scattered, so after a checkpoint nearly all of its WAL is images of whole pages.
+func (s *Sink) compressRepairs(ctx context.Context) error {
+	methods, err := pg.Values[string](ctx, s.conn, `SELECT CASE WHEN 'zstd' = ANY (enumvals) THEN 'zstd' ELSE 'on' END
+		FROM pg_settings, lockstep.follower WHERE name = 'wal_compression' AND setting = 'off' AND pipeline = $1 AND copied`, s.ID)
+	if len(methods) == 0 {
+		return err
+	}
+	allowed, err := s.conn.Allowed(ctx, "SET LOCAL wal_compression = "+methods[0])
+	if allowed {
+		s.db = s.db.With(pg.Settings{"wal_compression": methods[0]})
+	}
+	return err
 }
 
 // reguard notes any guard that has been off since it was put on, and puts it back.
