@@ -25,14 +25,13 @@ CREATE TABLE lockstep.pipeline (
 
 -- As a source: the schema changes, and the replica identities to restore.
 CREATE TABLE lockstep.log (
-  id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+  id bigint PRIMARY KEY,              -- a position in the WAL
   at timestamptz NOT NULL DEFAULT now(),
   tag text NOT NULL,
   body text NOT NULL
 );
 CREATE TABLE lockstep.identity (relation oid PRIMARY KEY, was "char" NOT NULL, index oid);
 CREATE SEQUENCE lockstep.outer_count;
-CREATE SEQUENCE lockstep.inner_count;
 
 -- As a target: everything below.
 CREATE TABLE lockstep.follower (
