@@ -54,7 +54,7 @@ func TestOutsidePromtoolAcceptsMetricsAndRules(t *testing.T) {
 	var metrics string
 	Eventually(t, "it is ready", func() bool {
 		_, metrics = httpGet(t, http.DefaultClient, url+"/metrics", nil)
-		return strings.Contains(metrics, "lockstep_ready 1")
+		return strings.Contains(metrics, "\nlockstep_ready 1")
 	})
 	lint := exec.Command("promtool", "check", "metrics")
 	lint.Stdin = strings.NewReader(metrics)

@@ -102,7 +102,7 @@ func (m *meter) bar(name string, done, total int64) string {
 	if !m.seen || done <= m.from {
 		*m = meter{time.Now(), done, true}
 	}
-	filled := barWidth
+	filled := 0
 	if total > 0 {
 		filled = int(min(done, total) * barWidth / total)
 	}
