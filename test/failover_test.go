@@ -69,6 +69,14 @@ func TestFailoverWithoutTheSlot(t *testing.T) {
 	standby.takeNote()
 	p.level(2)
 	run.Await("did not survive a failover")
+
+	t.Log("the old primary comes back as a standby, with the old slot")
+	must(t, primary.Server.WriteFile("standby.signal", nil))
+	must(t, primary.Server.Start(t.Context()))
+	primary.Until("count(*) = 0 FROM " + ownSlots)
+	standby.takeNote()
+	p.Source = primary.orElse(standby, "&target_session_attrs=primary")
+	p.level(2)
 }
 
 func TestAsynchronousFailover(t *testing.T) {

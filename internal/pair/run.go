@@ -185,6 +185,7 @@ func (e *engine) keepUp(ctx context.Context) error {
 	tasks, tasksCtx := errgroup.WithContext(ctx)
 	tasks.Go(func() error { return e.Run(tasksCtx) })
 	tasks.Go(func() error { return newUpkeep(e).run(tasksCtx) })
+	tasks.Go(func() error { return e.source.SweepOtherHosts(tasksCtx) })
 	err := tasks.Wait()
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -233,7 +234,7 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 
 // adoptSettings holds what the command was given against what the pipeline was set up with.
 func (l *link) adoptSettings(ctx context.Context) error {
-	if !l.Selection.IsZero() && !l.Selection.Equal(l.away.end.Selection) {
+	if given := l.Selection; !given.IsZero() && !given.Equal(l.away.end.Selection) {
 		return fmt.Errorf("the pipeline was set up with other tables, sequences or roles: leave those settings out to go on with " +
 			"the stored ones; or lockstep drop, then lockstep resync with the new ones")
 	}

@@ -78,10 +78,7 @@ func (u *upkeep) round(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := u.engine.sequences.Sync(ctx, l.from.conn, l.to.conn); !errors.Is(err, change.ErrMoved) {
-		return err
-	}
-	return nil
+	return u.syncSequences(ctx)
 }
 
 func (u *upkeep) watchWAL(ctx context.Context) error {

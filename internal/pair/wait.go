@@ -90,7 +90,7 @@ func (w *waiter) check(ctx context.Context, l *link) (string, error) {
 	if f.Stop != nil && w.heedStop && (w.stopSeen == nil || !f.TroubleAt.Equal(*w.stopSeen) || time.Since(w.started) > restartAllowance) {
 		return "", fmt.Errorf("the pipeline has stopped: %w", f.Stop)
 	}
-	holdup := ""
+	var holdup string
 	switch {
 	case f.Stop != nil:
 		holdup = "the pipeline has stopped"

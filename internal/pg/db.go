@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -67,6 +68,7 @@ type DB struct {
 	url      string
 	settings Settings
 	writable bool
+	only     string // the address of one of the URL's hosts, if no other will do
 }
 
 // Parse checks a URL or a libpq key=value string. Its errors never quote the text, which may hold a password.
@@ -102,15 +104,34 @@ func (db DB) config() (*pgx.ConnConfig, error) {
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = connectTimeout
 	}
-	several := false
-	for _, other := range config.Fallbacks {
-		several = several || other.Host != config.Host || other.Port != config.Port
-	}
-	if several && (db.writable || config.ValidateConnect == nil) {
+	if db.only != "" {
+		config.ValidateConnect = nil
+	} else if len(addresses(config)) > 1 && (db.writable || config.ValidateConnect == nil) {
 		config.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsPrimary
 	}
 	maps.Copy(config.RuntimeParams, db.settings)
 	return config, nil
+}
+
+func addresses(config *pgx.ConnConfig) []string {
+	_, first := pgconn.NetworkAddress(config.Host, config.Port)
+	all := []string{first}
+	for _, other := range config.Fallbacks {
+		if _, address := pgconn.NetworkAddress(other.Host, other.Port); !slices.Contains(all, address) {
+			all = append(all, address)
+		}
+	}
+	return all
+}
+
+// Hosts returns a DB for each of the URL's hosts, whatever its role.
+func (db DB) Hosts() (hosts []DB) {
+	if config, err := db.config(); err == nil {
+		for _, db.only = range addresses(config) {
+			hosts = append(hosts, db)
+		}
+	}
+	return hosts
 }
 
 func databaseOf(config *pgx.ConnConfig) string {
@@ -159,11 +180,15 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 	var address string
 	config.LookupFunc = func(_ context.Context, host string) ([]string, error) { return []string{host}, nil }
 	config.DialFunc = func(ctx context.Context, network, next string) (net.Conn, error) {
+		connecting := socket == nil || socket.process.Load() == 0 // later dials only carry cancel requests
+		if connecting && db.only != "" && next != db.only {
+			return nil, errors.New("another host is wanted")
+		}
 		raw, err := dialer.DialContext(ctx, network, next)
 		if err != nil {
 			return nil, err
 		}
-		if socket == nil || socket.process.Load() == 0 { // later dials only carry cancel requests
+		if connecting {
 			socket, address = newSocket(raw, db.settings["replication"] != ""), next
 			return socket, nil
 		}
