@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -197,6 +198,7 @@ func TestCutoverGivesUpAtMaxPause(t *testing.T) {
 	command.until("Ctrl-C opens the source again", func() bool { return strings.Contains(command.Log(), "abort hook ran") })
 	release("ROLLBACK")
 	unchanged(command.Exit())
+	unchanged(p.Call("cutover", append(flags, "--max-pause", "1s", "--before-fence", "sleep 600")...), "--max-pause")
 	unchanged(p.Call("cutover", append(flags, "--before-fence", "false")...), "before-fence hook failed")
 	unpublish := fmt.Sprintf(`'%s/psql' -X '%s' -c 'ALTER PUBLICATION %s SET (publish = update)'`, targetServer.Bin, p.Source.URL,
 		p.Source.SQL("SELECT pubname FROM pg_publication"))
@@ -314,6 +316,47 @@ func TestCutoverForGood(t *testing.T) {
 	p.Target.selects("SELECT sum(amount) FROM till1", "10")
 	p.dropsCleanly("--unfence")
 	p.Source.SQL("INSERT INTO till1 (amount) VALUES (5); CREATE TABLE later ()")
+}
+
+func TestRollbackBringsBackEverything(t *testing.T) {
+	t.Parallel()
+	p := tillPipeline(t, `CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (1), (1); CREATE UNLOGGED TABLE cache (n int);
+		CREATE TABLE doomed (n int); CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE early PARTITION OF parted FOR VALUES IN (1);
+		CREATE MATERIALIZED VIEW totals AS SELECT sum(n) FROM keyless; SELECT lo_from_bytea(7001, 'old'), lo_from_bytea(7002, 'gone');`)
+	p.Must("cutover", "--yes", "--reverse")
+	p.Target.SQL(`UPDATE keyless SET n = 2; INSERT INTO cache VALUES (1); DROP TABLE doomed; REFRESH MATERIALIZED VIEW totals;
+		SELECT lo_put(7001, 0, 'new'), lo_unlink(7002), lo_from_bytea(7003, 'late');
+		CREATE TABLE rest PARTITION OF parted DEFAULT; INSERT INTO parted VALUES (1), (2);
+		INSERT INTO till1 (amount) VALUES (1); ALTER TABLE till1 ADD token float8 DEFAULT random();
+		CREATE TABLE since (id int GENERATED ALWAYS AS IDENTITY); INSERT INTO since DEFAULT VALUES; CREATE INDEX CONCURRENTLY ON since (id)`)
+	p.Must("run", "--until", "caught-up")
+	answers(t, p.Source.Try("INSERT INTO since DEFAULT VALUES"), 3, "read-only because Lockstep")
+	p.Target.SQL("DELETE FROM parted WHERE id = 1; ALTER TABLE since RENAME TO lately")
+	p.Must("rollback", "--yes")
+	must(t, errors.Join(CompareRows(p.Target, p.Source, TablesAndViews), CompareLargeObjects(p.Target, p.Source)))
+	p.Source.SQL("INSERT INTO lately DEFAULT VALUES; UPDATE keyless SET n = 3; ALTER TABLE lately ADD PRIMARY KEY (id)")
+	p.verifyFinds()
+	p.dropsCleanly()
+	p.Source.selects("SELECT count(*) FROM pg_class WHERE relreplident = 'f'", "0")
+	p.Target.selects("SELECT count(*) FROM pg_class WHERE relreplident = 'f'", "0")
+}
+
+func TestTwoCutoversAtOnce(t *testing.T) {
+	t.Parallel()
+	for _, flags := range [][]string{{"--yes"}, {"--yes", "--reverse", "--no-verify"}} {
+		p := tillPipeline(t, "")
+		before := newCheckpoint(t)
+		first := p.Background("cutover", append(flags, "--max-pause", "1m", "--before-fence", before.hook())...)
+		before.await(first)
+		second := p.Background("cutover", flags...)
+		second.until("it waits for the first", func() bool {
+			return p.Target.Int("SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE datname = current_database() AND NOT granted") > 0
+		})
+		before.pass()
+		answers(t, first.Exit(), 0, "now takes writes")
+		answers(t, second.Exit(), 0, "already takes writes")
+		p.onlyWritable(p.Target)
+	}
 }
 
 func TestWritePastTheFenceIsRaised(t *testing.T) {

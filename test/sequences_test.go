@@ -44,7 +44,7 @@ func TestSequencesStayAhead(t *testing.T) {
 
 func TestPipelinesBothWaysDoNotDriveSequencesUp(t *testing.T) {
 	t.Parallel()
-	p := NewPipeline(t)
+	p := Between(t, NewDatabase(t, targetServer), NewDatabase(t, targetServer)) // neither may be the older
 	back := Between(t, p.Target, p.Source)
 	back.Flags = []string{"--name", "back"}
 	for _, db := range []*Database{p.Source, p.Target} {

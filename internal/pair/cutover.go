@@ -48,6 +48,14 @@ type Switched struct {
 
 // Switch cuts over or rolls back.
 func (p *Pair) Switch(ctx context.Context, options SwitchOptions, confirm Confirm) (*Switched, error) {
+	outcome, err := p.trySwitch(ctx, options, confirm)
+	if errors.Is(err, errFinished) || errors.Is(err, store.ErrWanted) { // another process has switched meanwhile
+		return p.trySwitch(ctx, options, confirm)
+	}
+	return outcome, err
+}
+
+func (p *Pair) trySwitch(ctx context.Context, options SwitchOptions, confirm Confirm) (*Switched, error) {
 	l, err := p.existing(ctx)
 	if err != nil {
 		return nil, err

@@ -131,7 +131,7 @@ func (v *view) close() {
 		}
 	}
 	if v.Snapshot != nil {
-		v.Snapshot.Close()
+		v.Close()
 	}
 }
 

@@ -33,7 +33,7 @@ func Compare(source, target Plan) []Difference {
 			problem = fmt.Sprintf("owned by %s on the source and by %s on the target", e.Owner, there[0].Owner)
 		}
 		if problem != "" {
-			differences = append(differences, Difference{e.Key.String(), problem})
+			differences = append(differences, Difference{e.String(), problem})
 		}
 	}
 	return differences

@@ -228,7 +228,7 @@ func (s *Syncer) Finish(ctx context.Context, source, target *pg.Conn) error {
 func (p Pair) Obstacle() error {
 	switch {
 	case p.Target == nil:
-		return &change.Stop{Cause: "the target has no sequence " + p.Source.Name.String(), Remedy: "create it there"}
+		return &change.Stop{Cause: "the target has no sequence " + p.Source.String(), Remedy: "create it there"}
 	case p.Source.Last < p.Target.Min || p.Source.Last > p.Target.Max:
 		return &change.Stop{Cause: fmt.Sprintf("the sequence %s is at %d, outside its range on the target", p.Source.Name, p.Source.Last),
 			Remedy: "widen it there with ALTER SEQUENCE"}
