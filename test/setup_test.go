@@ -75,6 +75,11 @@ func TestCheckOnEachObstacle(t *testing.T) {
 			p.Target.recreate("ENCODING 'LATIN1'")
 			p.refuses("LATIN1", "ENCODING 'UTF8'")
 		},
+		"unreachable": func(p *Pipeline) {
+			p.Flags = []string{"--target", p.Target.Server.URL("mistyped")}
+			answers(p.t, p.Call("run"), 2, "CREATE DATABASE")
+			must(p.t, NothingLeft(p.Source))
+		},
 		"pooler": func(p *Pipeline) {
 			p.Flags = []string{"--source", startPgBouncer(p.t, p.Source).url("shop")}
 			answers(p.t, p.Call("check"), 1, "connection pooler")
@@ -214,7 +219,10 @@ func TestTargetTablesAreUsedAsTheyAre(t *testing.T) {
 		INSERT INTO items VALUES (1, 1.5, 'abc', 'a', true, '10.0.0.1', 7, '{"a":1}', '2020-01-01'), (2, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)`)
 	p.Target.SQL(`CREATE TABLE items (origin text NOT NULL DEFAULT 'old', at timestamp(3), doc json, n numeric(8, 1), address text, flag text, fixed text,
 		code text, price numeric(12, 4), id bigint PRIMARY KEY, own serial)`)
-	before := statements(p.Target.dumpSchema())
+	definition := func() []string {
+		return statements(p.Target.output(p.Target.Client("pg_dump", "--schema-only", "--table=items").Exit()))
+	}
+	before := definition()
 	answers(t, p.Call("check"), 0, "as they are: public.items")
 	p.Start()
 	p.Wait()
@@ -224,7 +232,7 @@ func TestTargetTablesAreUsedAsTheyAre(t *testing.T) {
 		"1|old|1.5000|a   |t|10.0.0.1|7.0|t\n3|old|1.5000|a   |t|10.0.0.1|7.0|t\n4|old|||||1.0|t")
 	p.Must("cutover", "--yes")
 	p.dropsCleanly("--unfence")
-	must(t, compare("schemas", before, statements(p.Target.dumpSchema())))
+	must(t, compare("schemas", before, definition()))
 }
 
 func TestTablePatterns(t *testing.T) {
@@ -316,14 +324,19 @@ func TestWholeMigrationWithoutSuperuser(t *testing.T) {
 	call(0, "run --until caught-up --copy-rate 800B") // for longer than a transaction may last
 	run := start("run")
 	app := openTills(t, 1, 100, p.Source.URL, p.Target.URL)
+	p.Source.SQL("SET ROLE app; CREATE SCHEMA billing; CREATE SEQUENCE billing.later START 5000; GRANT USAGE ON billing.later TO reporter")
+	run.until("a later sequence is ahead", func() bool {
+		return p.Target.Int("SELECT count(*) FROM pg_sequences WHERE sequencename = 'later' AND last_value > 5000") == 1
+	})
 	call(0, "verify")
-	p.Source.SQL("SET ROLE app; CREATE VIEW unseen AS SELECT 1; REFRESH MATERIALIZED VIEW totals")
+	p.Source.SQL("DROP SCHEMA billing CASCADE; SET ROLE app; CREATE VIEW unseen AS SELECT 1; REFRESH MATERIALIZED VIEW totals")
 	call(1, "cutover --yes --reverse", "view public.unseen")
 	p.Source.SQL("DROP VIEW unseen; CREATE SEQUENCE secret")
 	call(1, "sequences", "cannot read the sequence public.secret")
 	p.Source.SQL("DROP SEQUENCE secret")
 	said.WriteString(run.Kill().String())
 	run = start("run")
+	p.Target.SQL("DROP SCHEMA billing CASCADE")
 	call(0, "cutover --yes --reverse")
 	p.onlyWritable(p.Target)
 	p.Target.selects("TABLE totals", "20")
