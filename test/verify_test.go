@@ -217,7 +217,7 @@ func (m *meter) before(db *Database) string {
 func TestVerifyAndRepairMoveLittle(t *testing.T) {
 	t.Parallel()
 	p := NewPipeline(t)
-	p.Source.SQL(`CREATE TABLE large AS SELECT g AS id, repeat(md5(g::text), 40) AS body FROM generate_series(1, 150000) g;
+	p.Source.SQL(`CREATE TABLE large AS SELECT g AS id, repeat(md5(g::text), 40) AS body FROM generate_series(1, 200000) g;
 		ALTER TABLE large ADD PRIMARY KEY (id);
 		CREATE TABLE small AS SELECT g AS id, '' AS body FROM generate_series(1, 1500) g`)
 	p.Must("run", "--until", "caught-up")
@@ -234,7 +234,7 @@ func TestVerifyAndRepairMoveLittle(t *testing.T) {
 	p.Must("verify")
 	moved("verify", 1)
 
-	p.Target.byHand("UPDATE large SET body = 'wrong' WHERE id % 1500 = 7; UPDATE small SET body = 'wrong' WHERE id % 15 = 7")
+	p.Target.byHand("UPDATE large SET body = 'wrong' WHERE id % 2000 = 7; UPDATE small SET body = 'wrong' WHERE id % 15 = 7")
 	counts := []func() int{p.Target.writtenSince("large"), p.Target.writtenSince("small")}
 	v := p.verification("--repair")
 	moved("a repair", 5)
@@ -243,7 +243,7 @@ func TestVerifyAndRepairMoveLittle(t *testing.T) {
 			t.Errorf("equal: %t; %d rows were written to %s", v.Equal, written(), v.Repaired[i].Table)
 		}
 	}
-	p.Target.selects("SELECT count(*), count(*) FILTER (WHERE body = 'wrong') FROM (TABLE large UNION ALL TABLE small) rows", "151500|0")
+	p.Target.selects("SELECT count(*), count(*) FILTER (WHERE body = 'wrong') FROM (TABLE large UNION ALL TABLE small) rows", "201500|0")
 }
 
 const busyTables = `CREATE TABLE rewritten AS SELECT g AS id, repeat(md5(g::text), 4) AS body FROM generate_series(1, 60000) g;
