@@ -29,7 +29,7 @@ size:
 FUZZTIME ?= 30s
 fuzz:
 	for target in $$(go test ./internal/source/postgres -list '^Fuzz' | grep '^Fuzz'); do \
-		go test ./internal/source/postgres -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) || exit; done
+		go test ./internal/source/postgres -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 10x || exit; done
 
 lint:
 	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }

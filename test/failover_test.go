@@ -55,15 +55,18 @@ func TestFailoverSlot(t *testing.T) {
 	p.level(0)
 }
 
+// withSourceStandby has a standby that keeps no copy of the slot.
+func withSourceStandby(t *testing.T) (p *Pipeline, primary, standby *Database) {
+	p = withPrivateSource(t, sourceServer.Bin, nil)
+	primary, standby = p.Source, newStandby(t, p.Source, nil)
+	p.Source = primary.orElse(standby, "")
+	return p, primary, standby
+}
+
 func TestFailoverWithoutTheSlot(t *testing.T) {
 	t.Parallel()
-	p := withPrivateSource(t, sourceServer.Bin, nil)
-	primary := p.Source
-	standby := newStandby(t, primary, nil)
-	primary.SQL(notesSchema)
-	p.Source = primary.orElse(standby, "")
-	run := p.Start()
-	p.Wait()
+	p, primary, standby := withSourceStandby(t)
+	run := p.streaming()
 	must(t, primary.Server.Stop(scratch.Fast)) // which sends the standby everything
 	standby.promote()
 	standby.takeNote()
@@ -81,13 +84,8 @@ func TestFailoverWithoutTheSlot(t *testing.T) {
 
 func TestAsynchronousFailover(t *testing.T) {
 	t.Parallel()
-	p := withPrivateSource(t, sourceServer.Bin, nil)
-	primary := p.Source
-	standby := newStandby(t, primary, nil)
-	primary.SQL(notesSchema)
-	p.Source = primary.orElse(standby, "")
-	run := p.Start()
-	p.Wait()
+	p, primary, standby := withSourceStandby(t)
+	run := p.streaming()
 	standby.awaitReplayOf(primary)
 	standby.promote()
 	standby.SQL("INSERT INTO notes VALUES (-2, 'after'); " + switchWAL + switchWAL)
