@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test chaos size fuzz lint demo bench clean
+.PHONY: build test test-outside test-all chaos size fuzz lint demo bench clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -15,6 +15,13 @@ build:
 test:
 	$(with_postgres) PGBOUNCER="$$(scripts/tool pgbouncer)" && PATH="$$PATH:$${PGBOUNCER%/*}" && \
 		go test -count=1 -timeout 20m ./... $(TESTFLAGS)
+
+# Tests against other people's programs, which it installs.
+test-outside:
+	$(with_postgres) scripts/tool pglogical >/dev/null && CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
+		PATH="$$PATH:$${CHROMIUM%/*}:$${PROMTOOL%/*}" go test -count=1 -timeout 15m -tags outside ./test -run '^TestOutside' $(TESTFLAGS)
+
+test-all: test test-outside
 
 # The seed fixes the schedule of faults, though not their timing. For example: make chaos FAULTS=200 SEED=7
 FAULTS ?= 1000
@@ -33,8 +40,8 @@ fuzz:
 
 lint:
 	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }
-	go vet ./...
-	linter="$$(scripts/tool golangci-lint)" && "$$linter" run ./...
+	go vet -tags outside ./...
+	linter="$$(scripts/tool golangci-lint)" && "$$linter" run --build-tags outside ./...
 
 demo: build
 	$(with_postgres) bin/lockstep demo

@@ -93,6 +93,8 @@ func TestReadinessMetricsAndAlerts(t *testing.T) {
 	}
 
 	p.Target.SQL("SET lockstep.writer = on; INSERT INTO items VALUES (2)")
+	says(t, p.Call("verify"), 1, "only on the target")
+	alerted("firing ends-differ")
 	p.Source.SQL("INSERT INTO items VALUES (2)")
 	says(t, run.Exit(), 1, "duplicate key")
 	alerted("firing pipeline-stopped")

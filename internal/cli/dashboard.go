@@ -121,6 +121,9 @@ func viewOf(s pair.Status) server.View {
 	if s.Stop != nil {
 		report("pipeline-stopped", health.Critical, "The pipeline has stopped", s.Stop.Cause+" "+s.Stop.Table, s.Stop.Remedy)
 	}
+	if s.DifferedAt != nil {
+		report("ends-differ", health.Warning, "The last verify found differences", "at "+s.DifferedAt.Format(time.RFC3339), "lockstep verify shows them, and --repair mends rows.")
+	}
 	if s.Low() {
 		report("wal-budget-low", health.Warning, "Half of the WAL budget is used", s.WAL.String(), "Raise max_slot_wal_keep_size or --wal-budget, or give --spool.")
 	}

@@ -75,6 +75,9 @@ func printStatus(s pair.Status) {
 	if s.VerifiedAt != nil {
 		line("Verified", s.VerifiedAt.Local().Format(time.DateTime))
 	}
+	if s.DifferedAt != nil {
+		line("Differed", s.DifferedAt.Local().Format(time.DateTime)+"; lockstep verify shows how")
+	}
 	for _, skipped := range s.Skipped {
 		line("Skipped", strings.TrimSpace(fmt.Sprintf("%s %s %s %s", skipped.Position, skipped.Table, skipped.Key, skipped.Statement)))
 	}

@@ -41,6 +41,14 @@ func (f Finding) String() string {
 // Report is what a check found.
 type Report []Finding
 
+// agree returns an error if the report has obstacles, or the user does not want what it describes.
+func (r Report) agree(confirm Confirm) error {
+	if obstacles := r.Of(Obstacle); len(obstacles) > 0 {
+		return Obstacles(obstacles)
+	}
+	return confirm(r.lines())
+}
+
 // Of returns the findings of one level.
 func (r Report) Of(level Level) []Finding {
 	return slices.DeleteFunc(slices.Clone(r), func(f Finding) bool { return f.Level != level })

@@ -81,10 +81,7 @@ func (p *Pair) trySwitch(ctx context.Context, options SwitchOptions, confirm Con
 	if outcome.Report, err = c.check(ctx); err != nil || options.DryRun {
 		return outcome, err
 	}
-	if obstacles := outcome.Report.Of(Obstacle); len(obstacles) > 0 {
-		return nil, Obstacles(obstacles)
-	}
-	if err := confirm(outcome.Report.lines()); err != nil {
+	if err := outcome.Report.agree(confirm); err != nil {
 		return nil, err
 	}
 	// A forgotten transaction would hold up every step that follows, for good.
@@ -111,7 +108,7 @@ func (l *link) confirmSwitch(ctx context.Context, wanted *side, options SwitchOp
 		return outcome, nil
 	}
 	if !outcome.Already {
-		if err := confirm(outcome.Report.lines()); err != nil {
+		if err := outcome.Report.agree(confirm); err != nil {
 			return nil, err
 		}
 		lease, ctx, err := l.lease(ctx, true)

@@ -26,6 +26,7 @@ type Status struct {
 	Indexes    int           `json:"indexes_building"`
 	Recopies   int           `json:"recopies"`
 	VerifiedAt *time.Time    `json:"verified_at,omitempty"`
+	DifferedAt *time.Time    `json:"differed_at,omitempty"` // when a verify found differences, if none has passed since
 	Skipped    []change.Stop `json:"skipped,omitempty"`
 	Stop       *change.Stop  `json:"stop,omitempty"`
 	LastError  string        `json:"last_error,omitempty"`
@@ -141,7 +142,7 @@ func (l *link) targetStatus(ctx context.Context) (Status, error) {
 		return Status{}, err
 	}
 	status := Status{Name: l.Name, From: l.from.db.Label, To: l.to.db.Label, Reversed: l.reversed(), Phase: l.phase(running), Running: running,
-		Ready: f.Position != 0 && f.Unready == 0, Position: f.Position, Indexes: f.Indexes, Recopies: f.Recopies, VerifiedAt: f.VerifiedAt,
+		Ready: f.Position != 0 && f.Unready == 0, Position: f.Position, Indexes: f.Indexes, Recopies: f.Recopies, VerifiedAt: f.VerifiedAt, DifferedAt: f.DifferedAt,
 		Stop: f.Stop, LastError: f.Trouble, ErrorAt: f.TroubleAt, Tables: []TableStatus{}}
 	if status.Phase == PhaseCuttingOver {
 		status.Notes = append(status.Notes, "neither end takes writes; if no cutover is running, lockstep cutover makes the target writable and lockstep rollback the source")

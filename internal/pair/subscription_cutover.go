@@ -50,6 +50,10 @@ func (b *BuiltIn) Switch(ctx context.Context, options SwitchOptions, confirm Con
 	if err := outcome.Report.agree(confirm); err != nil {
 		return nil, err
 	}
+	leader := &cutover{link: s.link}
+	if err := leader.outwaitWriters(ctx); err != nil {
+		return nil, err
+	}
 	if !options.NoVerify {
 		result, err := s.verify(ctx, VerifyOptions{Progress: options.Progress})
 		if err != nil {
@@ -60,20 +64,8 @@ func (b *BuiltIn) Switch(ctx context.Context, options SwitchOptions, confirm Con
 				Remedy: "lockstep verify --subscription shows how; --no-verify goes ahead regardless"}
 		}
 	}
-	outcome.Pause, err = s.cutOver(ctx, tables)
+	outcome.Pause, err = s.cutOver(ctx, leader, tables)
 	return outcome, err
-}
-
-// agree returns an error if the report has obstacles, or the user does not want what it describes.
-func (r Report) agree(confirm Confirm) error {
-	if obstacles := r.Of(Obstacle); len(obstacles) > 0 {
-		return Obstacles(obstacles)
-	}
-	plan := make([]string, len(r))
-	for i, finding := range r {
-		plan[i] = finding.String()
-	}
-	return confirm(plan)
 }
 
 func (s *subscribed) check(ctx context.Context, tables []*change.Table, options SwitchOptions) (Report, error) {
@@ -121,8 +113,8 @@ func (s *subscribed) check(ctx context.Context, tables []*change.Table, options 
 	return c.Report, nil
 }
 
-func (s *subscribed) cutOver(ctx context.Context, tables []*change.Table) (time.Duration, error) {
-	syncer, leader := s.syncer(), &cutover{link: s.link}
+func (s *subscribed) cutOver(ctx context.Context, leader *cutover, tables []*change.Table) (time.Duration, error) {
+	syncer := s.syncer()
 	err := s.fence.Build(ctx, s.from.conn, tables)
 	if err == nil {
 		err = s.syncSequences(ctx, syncer.Sync)

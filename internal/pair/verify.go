@@ -100,10 +100,10 @@ func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification
 	}
 	result.Equal = len(result.Schema)+len(result.Differences) == 0
 	if !result.Equal {
-		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = NULL")
+		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = NULL, differed_at = now()")
 	}
 	if len(options.Tables) == 0 && !options.schemaOnly {
-		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = now(), unguarded = false")
+		return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = now(), differed_at = NULL, unguarded = false")
 	}
 	return result, nil
 }

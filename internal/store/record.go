@@ -49,6 +49,7 @@ type Follower struct {
 	Unguarded  bool         `json:"unguarded"`
 	Recopies   int          `json:"recopies"`
 	VerifiedAt *time.Time   `json:"verified_at"`
+	DifferedAt *time.Time   `json:"differed_at"`
 	Stop       *change.Stop `json:"stop"`
 	Trouble    string       `json:"trouble"`
 	TroubleAt  *time.Time   `json:"trouble_at"`

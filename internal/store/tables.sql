@@ -46,7 +46,8 @@ CREATE TABLE lockstep.follower (
   witness pg_lsn NOT NULL DEFAULT '0/0',
   unguarded boolean NOT NULL DEFAULT false, -- a guard was found to have been off
   recopies int NOT NULL DEFAULT 0,
-  verified_at timestamptz,
+  verified_at timestamptz,                  -- when a verify found the ends equal
+  differed_at timestamptz,                  -- or, since then, different
   requested pg_lsn NOT NULL DEFAULT '0/0',  -- someone waits for the tables that cannot be streamed to reach this
   polled pg_lsn NOT NULL DEFAULT '0/0',     -- and they have reached this
   own_objects oid[] NOT NULL DEFAULT '{}',  -- large objects that were here before

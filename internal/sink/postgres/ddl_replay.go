@@ -48,7 +48,9 @@ func (a *alteration) run(ctx context.Context) error {
 		}
 		return a.replay(ctx, command.Statements...)
 	}
-	attempt := func() error { return a.conn.Atomically(ctx, func() error { return a.replay(ctx, command.Statements...) }) }
+	attempt := func() error {
+		return a.conn.Atomically(ctx, func() error { return a.replay(ctx, command.Statements...) })
+	}
 	err := attempt()
 	if err == nil || pg.Transient(err) {
 		return err
