@@ -117,6 +117,7 @@ func TestTypesWithNoPortableBinaryForm(t *testing.T) {
 	p.Target.SQL("DROP TABLE other, another")
 	for _, changes := range []string{
 		"INSERT INTO a VALUES (1); INSERT INTO refs VALUES (2, 'refs', '{refs,int4}'); UPDATE refs SET r = 'a'",
+		"CREATE TABLE empties (o oidvector, i int2vector, q tsquery); INSERT INTO empties VALUES ('', '', '')",
 		"CREATE TABLE rights (list aclitem[]); INSERT INTO rights VALUES ('{postgres=r/postgres}'); INSERT INTO a VALUES (2)",
 	} {
 		run := p.Start()

@@ -38,6 +38,9 @@ type index struct {
 	Equals  []*string // each column's operator, in a B-tree
 }
 
+// Of the built-in types, the reg ones are sent as OIDs, and the server refuses its own binary form of an empty
+// oidvector, int2vector or tsquery.
+//
 // describeSQL leaves the costly questions unasked for the usual table, which has only plain types and no expressions.
 const describeSQL = `
 SELECT CASE WHEN c.oid IS NOT NULL THEN jsonb_build_object(
@@ -59,10 +62,10 @@ SELECT CASE WHEN c.oid IS NOT NULL THEN jsonb_build_object(
 	'runscode', CASE WHEN unusual OR relchecks > 0 OR relispartition
 		OR (SELECT bool_or(indexprs IS NOT NULL OR indpred IS NOT NULL) FROM pg_index WHERE indrelid = c.oid) THEN lockstep.runs_code(c.oid) END,
 	'portable', CASE WHEN unusual THEN NOT EXISTS (SELECT FROM lockstep.types(c.oid) id JOIN pg_type t ON t.oid = id
-		WHERE typsend = 0 OR typreceive = 0 OR t.oid < 10000 AND typname ^@ 'reg') ELSE true END) END
+		WHERE typsend = 0 OR typreceive = 0 OR t.oid < 10000 AND typname ~ '^(reg|oidvector|int2vector|tsquery)') ELSE true END) END
 FROM unnest($1::text[]) WITH ORDINALITY AS wanted(name, n)
 LEFT JOIN LATERAL (
-	SELECT *, (SELECT bool_or(attgenerated <> '' OR (SELECT oid >= 10000 OR typname ~ '^_?(reg|aclitem|gtsvector)' FROM pg_type WHERE oid = atttypid))
+	SELECT *, (SELECT bool_or(attgenerated <> '' OR (SELECT oid >= 10000 OR typname ~ '^_?(reg|oidvector|int2vector|tsquery|aclitem|gtsvector)' FROM pg_type WHERE oid = atttypid))
 		FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0) AS unusual
 	FROM pg_class c WHERE oid = to_regclass(name) OFFSET 0) c ON true
 ORDER BY n`

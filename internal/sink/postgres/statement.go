@@ -200,7 +200,7 @@ func (q *query) deleteByImage(name, sent string) string {
 		}
 	}
 	return fmt.Sprintf(`DELETE FROM ONLY %[1]s WHERE ctid = ANY (ARRAY(SELECT place FROM (
-			SELECT t.ctid AS place, copies, pg_catalog.row_number() OVER (PARTITION BY image) AS nth FROM ONLY %[1]s t JOIN (
+			SELECT t.ctid AS place, wanted.copies, pg_catalog.row_number() OVER (PARTITION BY wanted.image) AS nth FROM ONLY %[1]s t JOIN (
 				SELECT ROW(%s)::pg_catalog.text COLLATE pg_catalog."C" AS image, pg_catalog.count(*) AS copies FROM %s GROUP BY 1
 			) wanted ON ROW(%s)::pg_catalog.text COLLATE pg_catalog."C" = wanted.image WHERE %s
 		) found WHERE nth <= copies))`, name, here, sent, there, narrow)

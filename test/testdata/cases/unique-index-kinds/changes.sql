@@ -1,0 +1,12 @@
+BEGIN;
+UPDATE login SET live = false, during = NULL;
+UPDATE login SET email = 'USER' || 7 - id, live = true, during = int4range((7 - id) * 10, (7 - id) * 10 + 10);
+UPDATE login SET id = id + 100;
+UPDATE login SET id = 107 - id;
+UPDATE login SET photo = 'small' WHERE id = 1;
+UPDATE ticket SET code = -code;
+UPDATE ticket SET code = 7 + code;
+UPDATE ticket SET region = 2 WHERE id < 4;
+UPDATE ticket SET region = 3 - region WHERE id IN (1, 6);
+COMMIT;
+DELETE FROM ticket WHERE id = 2;
