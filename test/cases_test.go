@@ -23,9 +23,10 @@ const (
 // expectedRecopies lists the cases whose changes cannot be replayed, with how
 // many tables each must copy again. Every other case must need none.
 var expectedRecopies = map[string]int{
-	"ddl-clock-values":      1, // the text "now" in loose becomes a time
-	"ddl-volatile-defaults": 3, // filled, gains_key and rekeyed get random values
-	"unlogged-tables":       3, // warming, fast_load and lapsing become logged
+	"ddl-clock-values":          1, // the text "now" in loose becomes a time
+	"ddl-repairs-and-backfills": 2, // coded is converted by a temporary function, and legacy gets random values
+	"ddl-volatile-defaults":     3, // filled, gains_key and rekeyed get random values
+	"unlogged-tables":           3, // warming, fast_load and lapsing become logged
 }
 
 func TestCases(t *testing.T) {

@@ -111,6 +111,7 @@ func TestForgedRecordsRunNothing(t *testing.T) {
 	forger := p.Source.as(role)
 	for _, sql := range []string{
 		"INSERT INTO lockstep.log (id, tag, body) OVERRIDING SYSTEM VALUE VALUES (1, 'ALTER TABLE', " + record + ")",
+		"INSERT INTO lockstep.postponed VALUES (1, 'ALTER TABLE', " + record + ")",
 		"UPDATE lockstep.log SET body = " + record,
 		"CREATE TRIGGER forge BEFORE INSERT ON lockstep.log FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
 	} {
@@ -124,7 +125,8 @@ func TestForgedRecordsRunNothing(t *testing.T) {
 		INSERT INTO own.log VALUES (1, now(), 'ALTER TABLE', ` + record + `);
 		SET lockstep.role = postgres;
 		CREATE TABLE own.claimed ();
-		SET lockstep.dropped = '[{"type": "view", "id": 1, "identity": "public.canary", "original": true, "temporary": false}]';
+		SELECT set_config('lockstep.dropped_' || depth, '[{"type": "view", "id": 1, "identity": "public.canary", "original": true, "temporary": false}]', false)
+		FROM generate_series(0, 5) depth;
 		SELECT tidy()`)
 	p.Wait()
 	selects(t, p.Target, "TABLE canary", "1")

@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-var ddlSeeds = flag.Int("ddl.seeds", 2, "how many seeds TestRandomDDL tries")
+var ddlSeeds = flag.Int("ddl.seeds", 3, "how many seeds TestRandomDDL tries")
 
 // The statements draw their names from small pools, so that they collide often. Most that make no sense fail on the
 // source, which is part of the test.
@@ -111,6 +111,7 @@ func (r randomSQL) query() string {
 }
 
 // Odd seeds keep to DDL that can be replayed. Even ones add rewrites that cannot, and do not wait for the first copy.
+// Every third has no superuser on the target, where foreign keys and triggers then have to be taken off.
 func TestRandomDDL(t *testing.T) {
 	t.Parallel()
 	for seed := 1; seed <= *ddlSeeds; seed++ {
@@ -121,14 +122,20 @@ func TestRandomDDL(t *testing.T) {
 				r.ddl = append(append([]string{}, r.ddl...), randomVolatile...)
 			}
 			p := NewPipeline(t)
-			p.Source.SQL(`CREATE SCHEMA other;
+			app := p.Source.Name + "_app"
+			p.Source.SQL("CREATE ROLE " + app + " LOGIN; ALTER DATABASE " + p.Source.Name + " OWNER TO " + app)
+			if admin := p.Target.Name + "_admin"; seed%3 == 0 {
+				p.Target.SQL("CREATE ROLE " + admin + " LOGIN CREATEROLE; ALTER DATABASE " + p.Target.Name + " OWNER TO " + admin)
+				p.Flags = []string{"--target", p.Target.URLAs(admin)}
+			}
+			p.Source.as(app).SQL(`CREATE SCHEMA other;
 				CREATE TABLE t1 (id int PRIMARY KEY, a int); CREATE TABLE t2 (id int, b text);
 				INSERT INTO t1 SELECT g, g FROM generate_series(1, 50) g; INSERT INTO t2 SELECT g / 2, g FROM generate_series(1, 50) g`)
 			run := p.Start()
 			if replayable {
 				p.Wait()
 			}
-			conn, succeeded := p.Source.Connect(), 0
+			conn, succeeded := p.Source.as(app).Connect(), 0
 			for round := range 6 {
 				killAt := r.IntN(100)
 				for i := range 120 {
@@ -160,6 +167,7 @@ func TestRandomDDL(t *testing.T) {
 			if succeeded < 150 {
 				t.Fatalf("only %d queries succeeded", succeeded)
 			}
+			p.Source.SQL("GRANT CREATE ON SCHEMA public TO " + app) // as the target has had to, where another role owns the database
 			p.Wait()
 			if replayable {
 				wantRecopies(t, p, run, 0)

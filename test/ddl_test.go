@@ -260,16 +260,16 @@ func TestSelectionFollowsNewAndRenamedTables(t *testing.T) {
 		CREATE TABLE private (id int PRIMARY KEY); INSERT INTO shop.orders DEFAULT VALUES; INSERT INTO shop.tmp_draft VALUES (1)`)
 	run := p.Start("--table", "shop.*", "--exclude-table", "shop.tmp_*")
 	p.Wait()
-	p.Source.SQL(`CREATE TABLE shop.fresh (v int); INSERT INTO shop.fresh VALUES (1); UPDATE shop.fresh SET v = 2;
+	p.Source.SQL(`BEGIN; CREATE TABLE shop.fresh (v int); INSERT INTO shop.fresh VALUES (1); UPDATE shop.fresh SET v = 2;
 		CREATE TABLE shop.log (d int) PARTITION BY LIST (d); CREATE TABLE log_1 PARTITION OF shop.log FOR VALUES IN (1); INSERT INTO shop.log VALUES (1);
 		CREATE TABLE outside AS SELECT 1 AS id; ALTER TABLE private ADD secret text; CREATE INDEX ON private (secret);
 		CREATE VIEW shop.peek AS TABLE private; COMMENT ON VIEW shop.peek IS 'needs an outsider'; ALTER VIEW shop.peek RENAME TO glance;
 		GRANT SELECT ON private, shop.fresh TO PUBLIC; INSERT INTO private VALUES (1); ALTER TABLE shop.fresh ADD p int NOT NULL DEFAULT 1 REFERENCES private;
 		ALTER TABLE shop.tmp_draft RENAME TO published; INSERT INTO shop.published VALUES (2);
 		CREATE TABLE shop.tmp_orders (LIKE shop.orders INCLUDING ALL, note text); INSERT INTO shop.tmp_orders TABLE shop.orders;
-		BEGIN; ALTER TABLE shop.orders RENAME TO tmp_old; ALTER TABLE shop.tmp_orders RENAME TO orders; COMMIT;
+		ALTER TABLE shop.orders RENAME TO tmp_old; ALTER TABLE shop.tmp_orders RENAME TO orders;
 		INSERT INTO shop.orders (note) VALUES ('new'); INSERT INTO shop.tmp_old VALUES (7);
-		CREATE TABLE shop.doomed (); DROP TABLE outside, shop.doomed`)
+		CREATE TABLE shop.doomed (); DROP TABLE outside, shop.doomed; COMMIT`)
 	p.Wait()
 	const tables = "SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class WHERE relkind IN ('r', 'p', 'v') AND relnamespace::regnamespace::text IN ('shop', 'public')"
 	selects(t, p.Target, tables, "fresh log log_1 orders published tmp_old") // a table that was chosen stays under any name

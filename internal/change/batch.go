@@ -92,6 +92,9 @@ type Command struct {
 	Sequences  []SequenceValue   // the sequences that it altered, as it left them
 	Owned      []Owned           // for DROP OWNED: all that it left
 	Unsteady   bool              // running it again would rewrite tables with other values
+	Server     int               // the source's major version
+	// Provisional means that the shapes already show what the commands after this one do.
+	Provisional bool
 	// Problem says why the statements could not be recovered from what the source recorded.
 	Problem string
 }

@@ -28,6 +28,25 @@ func CopyMemberships(ctx context.Context, source, target *pg.Conn, selection con
 	return groups, err
 }
 
+// CopyStanding is CopyDatabaseRights, and also lets the source database's owner create objects in the schema public. That
+// right comes with owning the database, which on the target may stay another's.
+func CopyStanding(ctx context.Context, source, target *pg.Conn, selection config.Selection) error {
+	if err := CopyDatabaseRights(ctx, source, target, selection); err != nil {
+		return err
+	}
+	owner, err := pg.Value[string](ctx, source, `SELECT coalesce(max(pg_get_userbyid(datdba)::text), '') FROM pg_database, pg_namespace
+		WHERE datname = current_database() AND nspname = 'public' AND pg_get_userbyid(nspowner) = 'pg_database_owner'`)
+	if err != nil {
+		return err
+	}
+	grants, err := pg.Values[string](ctx, target, `SELECT format('GRANT CREATE ON SCHEMA public TO %I', rolname) FROM pg_roles r, pg_namespace n
+		WHERE rolname = $1 AND nspname = 'public' AND NOT has_schema_privilege(r.oid, n.oid, 'CREATE')`, selection.Role(owner))
+	if err != nil {
+		return err
+	}
+	return Try(ctx, target, grants...)
+}
+
 // Try runs statements that the pipeline can do without, and says so where this user may not.
 func Try(ctx context.Context, conn *pg.Conn, statements ...string) error {
 	for _, statement := range statements {

@@ -147,3 +147,22 @@ func CopyClustering(ctx context.Context, source, target *pg.Conn) error {
 	}
 	return err
 }
+
+// CopyEventTriggers creates those that the target lacks, once it has their functions. Creating one fires none.
+func CopyEventTriggers(ctx context.Context, source, target *pg.Conn) error {
+	type trigger struct{ Name, Function, SQL string }
+	triggers, err := pg.Rows[trigger](ctx, source, `SELECT evtname, evtfoid::regprocedure::text,
+			format('CREATE EVENT TRIGGER %1$I ON %s %s EXECUTE FUNCTION %s; ALTER EVENT TRIGGER %1$I %5$s', evtname, evtevent,
+				'WHEN TAG IN (' || (SELECT string_agg(quote_literal(tag), ', ') FROM unnest(evttags) tag) || ')', evtfoid::regprocedure,
+				CASE evtenabled WHEN 'D' THEN 'DISABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'ENABLE' END)
+		FROM pg_event_trigger WHERE NOT evtname ^@ 'lockstep'`)
+	for i := 0; i < len(triggers) && err == nil; i++ {
+		var wanted bool
+		wanted, err = pg.Value[bool](ctx, target, `SELECT NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtname = $1)
+			AND EXISTS (SELECT FROM pg_proc WHERE prorettype = 'event_trigger'::regtype AND oid::regprocedure::text = $2)`, triggers[i].Name, triggers[i].Function)
+		if wanted {
+			err = try(ctx, target, triggers[i].SQL)
+		}
+	}
+	return err
+}

@@ -55,6 +55,7 @@ CREATE FUNCTION lockstep.publish_by_name(publication name) RETURNS void LANGUAGE
 DECLARE
   list text := 'lockstep.log';
   member regclass;
+  old_seal text := (SELECT concat(oid, '/', xmin) FROM pg_publication WHERE pubname = publication);
 BEGIN
   FOR member IN SELECT DISTINCT oid FROM pg_class c WHERE relkind = 'r' AND relpersistence = 'p' AND {{tables}} AND {{need}} = 'nothing' LOOP
     BEGIN
@@ -65,6 +66,10 @@ BEGIN
   END LOOP;
   EXECUTE format('DROP PUBLICATION %I', publication);
   EXECUTE format('CREATE PUBLICATION %I FOR TABLE %s WITH (publish_generated_columns = stored)', publication, list);
+  BEGIN -- this leaves no gap in the stream
+    UPDATE lockstep.pipeline SET seal = concat(p.oid, '/', p.xmin) FROM pg_publication p WHERE pubname = publication AND seal = old_seal;
+  EXCEPTION WHEN serialization_failure THEN NULL; -- taken for one, which costs only a reconcile
+  END;
 END $$;
 
 -- Makes a table safe to publish. PostgreSQL refuses the application's updates to a published table that has no
@@ -98,6 +103,16 @@ BEGIN
   END IF;
 END $$;
 
+-- Adds a table that the caller has locked by its name. Since the caller looked, it may have lost that name, or its key.
+CREATE FUNCTION lockstep.publish(publication name, target oid, name regclass) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF name = target AND (SELECT relpersistence = 'p' FROM pg_class WHERE oid = target)
+     AND NOT EXISTS (SELECT FROM lockstep.publications(target) WHERE pubname = publication) THEN
+    EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', publication, name);
+    PERFORM lockstep.fit(target);
+  END IF;
+END $$;
+
 -- What is in the log is run on the target, so not even pg_write_all_data may add to it.
 CREATE FUNCTION lockstep.refuse_forgery() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -109,17 +124,50 @@ END $$;
 CREATE TRIGGER lockstep_log BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON lockstep.log EXECUTE FUNCTION lockstep.refuse_forgery();
 ALTER TABLE lockstep.log ENABLE ALWAYS TRIGGER lockstep_log;
 
+-- An event trigger of the user's that fires before Lockstep's runs its commands before the one that set it off has been
+-- recorded. Their records wait here until then.
+CREATE TABLE lockstep.postponed (id bigint PRIMARY KEY, tag text NOT NULL, body text NOT NULL);
+CREATE TRIGGER lockstep_log BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON lockstep.postponed EXECUTE FUNCTION lockstep.refuse_forgery();
+ALTER TABLE lockstep.postponed ENABLE ALWAYS TRIGGER lockstep_log;
+
 -- The event triggers hand notes to one another in transaction-local settings, which a savepoint undoes together with
 -- the DDL itself.
 CREATE FUNCTION lockstep.note(name text) RETURNS text LANGUAGE sql STABLE
 RETURN coalesce(pg_catalog.current_setting('lockstep.' OPERATOR(pg_catalog.||) name, true), '');
 
-CREATE FUNCTION lockstep.on_start() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Names a note so that the commands which a command runs in turn have their own.
+CREATE FUNCTION lockstep.at_depth(name text, stack text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN name || '_' || (length(stack) - length(replace(stack, E'\n', '')))::text;
+
+-- Adds a record to the log, or with a null tag none, and then those that were waiting for it. A position in the WAL is as
+-- good an ID as a sequence's, and leaves the session's lastval() alone.
+CREATE FUNCTION lockstep.append(tag text, body text, postpone boolean) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  waiting record;
+BEGIN
+  IF tag IS NOT NULL AND postpone THEN
+    INSERT INTO lockstep.postponed VALUES (pg_logical_emit_message(true, 'lockstep.log', '') - '0/0', tag, body);
+    PERFORM set_config('lockstep.postponed', 'on', true);
+  ELSIF tag IS NOT NULL THEN
+    INSERT INTO lockstep.log (id, tag, body) OVERRIDING SYSTEM VALUE VALUES (pg_logical_emit_message(true, 'lockstep.log', '') - '0/0', tag, body);
+  END IF;
+  IF NOT postpone AND lockstep.note('postponed') <> '' THEN
+    PERFORM set_config('lockstep.postponed', '', true);
+    FOR waiting IN WITH taken AS (DELETE FROM lockstep.postponed p WHERE age(xmin) <= 0 RETURNING p.*) SELECT * FROM taken ORDER BY id LOOP
+      PERFORM lockstep.append(waiting.tag, waiting.body, false);
+    END LOOP;
+  END IF;
+END $$;
+
+CREATE FUNCTION lockstep.on_start() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  context text;
 BEGIN
   IF TG_TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN -- the commands in its script are part of this one
     PERFORM set_config('lockstep.extensions', concat(current_setting('lockstep.extensions', true), '+'), true);
   ELSE -- a DROP is replayed from this note, which the caller of a SECURITY DEFINER function could have written
-    PERFORM set_config('lockstep.dropped', '', true);
+    GET DIAGNOSTICS context = PG_CONTEXT;
+    PERFORM set_config(lockstep.at_depth('lockstep.dropped', context), '', true);
   END IF;
 END $$;
 
@@ -129,10 +177,13 @@ BEGIN
     concat(current_setting('lockstep.rewritten', true), ' ', pg_event_trigger_table_rewrite_oid()), true);
 END $$;
 
-CREATE FUNCTION lockstep.on_drop() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION lockstep.on_drop() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  context text;
 BEGIN
   IF coalesce(current_setting('lockstep.busy', true), '') = '' THEN
-    PERFORM set_config('lockstep.dropped', jsonb_agg(jsonb_build_object(
+    GET DIAGNOSTICS context = PG_CONTEXT;
+    PERFORM set_config(lockstep.at_depth('lockstep.dropped', context), jsonb_agg(jsonb_build_object(
       'type', object_type, 'id', objid::bigint, 'identity', object_identity, 'original', original, 'names', address_names,
       'temporary', is_temporary OR address_names[1] ^@ 'pg_temp'))::text, true)
     FROM pg_event_trigger_dropped_objects()
@@ -166,7 +217,7 @@ END $$;
 -- too. Strings that it runs in turn are counted apart, by their depth in the call stack.
 CREATE FUNCTION lockstep.count_nested(query bigint, stack text) RETURNS int LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  name text := 'count_' || (length(stack) - length(replace(stack, E'\n', '')));
+  name text := lockstep.at_depth('count', stack);
   count int := coalesce(substring(lockstep.note(name) FROM '^' || query || ' ([0-9]{1,8})$')::int, 0) + 1;
 BEGIN
   PERFORM set_config('lockstep.' || name, query || ' ' || count, true);
@@ -258,7 +309,7 @@ BEGIN
         FROM pg_constraint WHERE conrelid = tables[1] AND contype <> 'n'
         UNION ALL SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = tables[1]
           AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND conrelid = indrelid)));
-  ELSIF tag = 'CREATE INDEX' THEN
+  ELSIF tag IN ('CREATE INDEX', 'REINDEX') THEN
     found := found || jsonb_build_object('index', (
       SELECT jsonb_build_object('table', indrelid::bigint, 'definition', pg_get_indexdef(indexrelid),
         'name', jsonb_build_object('schema', nspname, 'name', relname))
@@ -296,6 +347,7 @@ DECLARE
   context text;
   query text;
   nested boolean;
+  postpone boolean := false;
   silent boolean; -- its tables are made safe to publish, but it is not recorded
   key bigint;
   ordinal int;
@@ -317,25 +369,33 @@ BEGIN
   GET DIAGNOSTICS context = PG_CONTEXT;
   nested := strpos(context, E'\n') > 0;
   query := CASE WHEN nested THEN substr(context, strpos(context, E'\n') + 1) ELSE current_query() END;
+  IF nested THEN
+    postpone := EXISTS (SELECT FROM pg_event_trigger WHERE (evtevent = 'sql_drop' OR evtevent = 'ddl_command_end' AND evtname < 'lockstep_end')
+      AND strpos(query, (SELECT quote_ident(proname) FROM pg_proc WHERE oid = evtfoid) || '() line ') > 0);
+  END IF;
   key := hashtextextended(query COLLATE "C", (date_part('epoch', statement_timestamp()) * 1e6)::bigint) & 1099511627775;
   IF TG_TAG NOT IN ('SELECT INTO', 'REINDEX') AND lockstep.note('extensions') = '' THEN
     ordinal := CASE WHEN nested THEN lockstep.count_nested(key, query) ELSE lockstep.count_command(key) END;
   END IF;
 
   BEGIN
-    dropped := coalesce(nullif(lockstep.note('dropped'), ''), '[]');
-    PERFORM set_config('lockstep.dropped', '', true);
+    dropped := coalesce(nullif(lockstep.note(lockstep.at_depth('dropped', context)), ''), '[]');
+    PERFORM set_config(lockstep.at_depth('lockstep.dropped', context), '', true);
     SELECT coalesce(jsonb_agg(jsonb_build_object('class', classid::regclass, 'id', objid::bigint, 'type', object_type,
       'tag', command_tag, 'schema', schema_name)), '[]') INTO commands
     FROM pg_event_trigger_ddl_commands()
-    WHERE coalesce(schema_name, '') NOT IN ('pg_temp', 'lockstep') AND coalesce(object_identity, '') !~ ' on pg_temp(_\d+)?\.';
-    IF commands = '[]' AND NOT dropped @> '[{"temporary": false}]' AND TG_TAG <> 'DROP OWNED' OR TG_TAG = 'REINDEX' THEN
+    WHERE coalesce(schema_name, '') NOT IN ('pg_temp', 'lockstep') AND coalesce(object_identity, '') !~ ' on pg_temp(_\d+)?\.'
+      AND (object_type <> 'statistics object' OR NOT EXISTS (
+        SELECT FROM pg_statistic_ext s JOIN pg_class c ON c.oid = stxrelid WHERE s.oid = objid AND relpersistence = 't'));
+    IF commands = '[]' AND NOT dropped @> '[{"temporary": false}]' AND TG_TAG <> 'DROP OWNED'
+       OR TG_TAG = 'REINDEX' AND jsonb_array_length(commands) > 1 THEN -- of one index, it may be mending a failed build
+      PERFORM lockstep.append(NULL, NULL, postpone);
       RETURN;
     END IF;
 
     detached := TG_TAG = 'ALTER TABLE' AND length(query) < 10000 AND query ~* 'detach\s+partition.*(concurrently|finalize)';
     tables := ARRAY(SELECT id FROM unnest(lockstep.affected(commands, dropped, detached)) id
-                    WHERE (SELECT relkind IN ('r', 'p', 'm') FROM pg_class WHERE oid = id LIMIT 1));
+                    WHERE (SELECT relkind IN ('r', 'p', 'm') FROM pg_class WHERE oid = id LIMIT 1) AND id >= 16384);
     IF TG_TAG = 'ALTER TABLE' AND EXISTS (SELECT FROM lockstep.identity WHERE relation = tables[1])
        AND query ~* 'replica\s+identity\s+full' AND NOT silent THEN
       DELETE FROM lockstep.identity WHERE relation = tables[1]; -- now the user's own choice
@@ -363,7 +423,9 @@ BEGIN
   END;
 
   body := body || jsonb_build_object('version', 1, 'key', key, 'ordinal', ordinal, 'nested', nested, 'role', author,
-    'session', session_user, 'superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = author),
+    'server', current_setting('server_version_num')::int / 10000, 'session', session_user,
+    'provisional', lockstep.note('postponed') <> '' AND NOT postpone,
+    'superuser', (SELECT rolsuper FROM pg_roles WHERE rolname = author),
     'settings', (SELECT jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', path) FROM unnest(ARRAY[
       'datestyle', 'intervalstyle', 'timezone', 'standard_conforming_strings', 'array_nulls', 'xmloption', 'bytea_output',
       'extra_float_digits', 'transform_null_equals', 'default_tablespace', 'default_table_access_method',
@@ -377,7 +439,5 @@ BEGIN
         SELECT prosrc FROM pg_proc WHERE proname = substring(query FROM '^SQL function "(.*?)" statement')::name));
     END IF;
   END IF;
-  -- A position in the WAL is as good an ID as a sequence's, and leaves the session's lastval() alone.
-  INSERT INTO lockstep.log (id, tag, body) OVERRIDING SYSTEM VALUE
-  VALUES (pg_logical_emit_message(true, 'lockstep.log', '') - '0/0', TG_TAG, body::text);
+  PERFORM lockstep.append(TG_TAG, body::text, postpone);
 END $$;

@@ -196,11 +196,37 @@ BEGIN
   END LOOP;
 END $$;
 
+-- Drops the NOT VALID checks that these tables have or inherit, and returns every table that is now without one.
+CREATE FUNCTION lockstep.hold_unvalidated(targets regclass[]) RETURNS regclass[] LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  item record;
+BEGIN
+  FOR item IN WITH RECURSIVE family(id) AS (SELECT unnest(targets)::oid UNION SELECT inhparent FROM pg_inherits JOIN family ON id = inhrelid)
+    SELECT k.* FROM pg_constraint k JOIN family ON id = conrelid WHERE contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0
+  LOOP
+    INSERT INTO lockstep.held (relation, kind, name, restore, comment) VALUES (item.conrelid, 'CHECK CONSTRAINT', item.conname,
+      format('ADD CONSTRAINT %I %s', item.conname, pg_get_constraintdef(item.oid)), obj_description(item.oid, 'pg_constraint'));
+    EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', item.conrelid::regclass, item.conname);
+  END LOOP;
+  RETURN ARRAY(SELECT DISTINCT relation FROM lockstep.held JOIN pg_class ON oid = relation WHERE kind = 'CHECK CONSTRAINT');
+END $$;
+
+CREATE FUNCTION lockstep.release_unvalidated(targets regclass[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  item record;
+BEGIN
+  FOR item IN DELETE FROM lockstep.held WHERE kind = 'CHECK CONSTRAINT' AND relation = ANY (targets) RETURNING * LOOP
+    EXECUTE format('ALTER TABLE %s %s', item.relation, item.restore);
+    EXECUTE format('COMMENT ON CONSTRAINT %I ON %s IS %L', item.name, item.relation, item.comment);
+  END LOOP;
+END $$;
+
 -- Puts back what hold turned off on these tables. Foreign keys come back unvalidated, which takes no time.
 CREATE FUNCTION lockstep.release(targets regclass[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   item record;
 BEGIN
+  PERFORM lockstep.release_unvalidated(targets);
   FOR item IN WITH gone AS (
       DELETE FROM lockstep.held WHERE released IS NULL AND (relation = ANY (targets) OR referenced = ANY (targets)) RETURNING *)
     SELECT gone.*, relkind FROM gone JOIN pg_class ON oid = relation
@@ -215,6 +241,21 @@ BEGIN
     INSERT INTO lockstep.held (relation, kind, name, restore, valid, released)
     SELECT conrelid, item.kind, conname, '', item.valid, oid FROM pg_constraint WHERE conrelid = item.relation AND conname = item.name;
   END LOOP;
+END $$;
+
+-- From 18 on a NOT NULL has a name, which is inherited, copied by LIKE and kept through renames. An older source has none,
+-- so this keeps the names that a restore of its dump would give. No DDL can rename a partition's, hence the catalog.
+CREATE FUNCTION lockstep.name_not_nulls(targets regclass[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  names jsonb := (SELECT jsonb_object_agg(k.oid, wanted) FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid
+    JOIN pg_attribute ON attrelid = conrelid AND attnum = conkey[1], concat(relname, '_', attname, '_not_null') wanted
+    WHERE conrelid = ANY (targets) AND contype = 'n' AND (conislocal OR relispartition) AND conname::text <> wanted AND octet_length(wanted) < 64);
+BEGIN
+  IF names IS NOT NULL AND has_table_privilege('pg_constraint', 'UPDATE') THEN
+    UPDATE pg_constraint SET conname = 'lockstep_' || oid FROM jsonb_each_text(names) WHERE oid = key::oid; -- they may have swapped
+    UPDATE pg_constraint SET conname = value FROM jsonb_each_text(names) WHERE oid = key::oid;
+  END IF;
+EXCEPTION WHEN unique_violation THEN NULL; -- the user has given another constraint that name
 END $$;
 
 -- Holds what code that ran inside a command may have put on the pipeline's other tables.

@@ -18,9 +18,11 @@ import (
 type alteration struct {
 	*Sink
 	*change.SchemaChange
-	commit  change.LSN
-	touched []*store.Member // those that it changes, with their old shapes
-	passed  bool            // its statements were not run
+	commit   change.LSN
+	author   string          // the role on the target that runs it
+	touched  []*store.Member // those that it changes, with their old shapes
+	silenced []string        // what enables the event triggers again
+	passed   bool            // its statements were not run
 }
 
 // applySchema makes a schema change in the open transaction, and leaves that open.
@@ -36,7 +38,7 @@ func (s *Sink) applySchema(ctx context.Context, schemaChange *change.SchemaChang
 			return err
 		}
 	}
-	steps := []func(context.Context) error{s.begin, s.forgetTables, a.release, a.run, s.forgetTables, a.record}
+	steps := []func(context.Context) error{s.begin, s.forgetTables, a.silence, a.release, a.run, s.forgetTables, a.record, a.unsilence}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			return a.explain(err)
@@ -81,6 +83,21 @@ func (a *alteration) needsIndexes() bool {
 		return table == nil || len(table.Table.Ancestors) > 0 || statement.Mentions(b.Index.Name.Name, table.Table.Name)
 	})
 }
+
+// silence turns off, within this transaction, the user's event triggers that would fire. The stream has what they did.
+func (a *alteration) silence(ctx context.Context) error {
+	triggers, err := pg.Rows[struct{ Alter, Mode string }](ctx, a.conn, `SELECT format('ALTER EVENT TRIGGER %I', evtname), CASE evtenabled WHEN 'A' THEN 'ALWAYS' ELSE 'REPLICA' END
+		FROM pg_event_trigger WHERE evtenabled IN ('A', 'R') AND NOT evtname ^@ 'lockstep' AND pg_has_role(evtowner, 'USAGE')`)
+	for i := 0; i < len(triggers) && err == nil; i++ {
+		a.silenced = append(a.silenced, triggers[i].Alter+" ENABLE "+triggers[i].Mode)
+		err = a.conn.Run(ctx, triggers[i].Alter+" DISABLE")
+	}
+	return err
+}
+
+func (a *alteration) unsilence(ctx context.Context) error {
+	return schema.Try(ctx, a.conn, a.silenced...)
+} // the command may have dropped one
 
 // release puts back what is held on the tables, so that the command finds them as they are on the source.
 func (a *alteration) release(ctx context.Context) error {
@@ -134,22 +151,34 @@ func (a *alteration) record(ctx context.Context) error {
 		}
 	}
 	if len(a.Command.Statements) > 0 && !a.passed {
-		if !a.Command.Superuser {
-			if err := a.conn.Run(ctx, "SELECT lockstep.hold_strays($1)", a.ID); err != nil {
-				return err
-			}
+		if err := a.tidy(ctx); err != nil {
+			return err
 		}
 		slog.Info("followed a schema change", "statement", abbreviate(a.Command.Text))
 	}
 	return a.remember(ctx, a.conn, a.Command)
 }
 
-func abbreviate(text string) string {
-	if words := []rune(strings.Join(strings.Fields(text), " ")); len(words) > 200 {
-		return string(words[:200]) + "..."
-	} else {
-		return string(words)
+// tidy deals with what a replay leaves on the target only.
+func (a *alteration) tidy(ctx context.Context) error {
+	if a.Command.Server < 18 && a.conn.Major >= 18 && len(a.Tables) > 0 {
+		ours := slices.DeleteFunc(a.afters(), func(t *change.Table) bool { return a.members[t.ID] == nil || a.members[t.ID].Kept })
+		if err := a.conn.Run(ctx, "SELECT lockstep.name_not_nulls(ARRAY(SELECT to_regclass(unnest($1::text[]))))", pg.QuotedNames(ours)); err != nil {
+			return err
+		}
 	}
+	if a.Command.Superuser {
+		return nil
+	}
+	return a.conn.Run(ctx, "SELECT lockstep.hold_strays($1)", a.ID)
+}
+
+func abbreviate(text string) string {
+	words := []rune(strings.Join(strings.Fields(text), " "))
+	if len(words) > 200 {
+		return string(words[:200]) + "..."
+	}
+	return string(words)
 }
 
 func (a *alteration) update(ctx context.Context, t change.TableChange, target *change.Table, behind bool) (*store.Member, error) {
@@ -165,7 +194,8 @@ func (a *alteration) update(ctx context.Context, t change.TableChange, target *c
 	if a.Command == nil {
 		return member, nil
 	}
-	if differences := schema.Columns(t.After, target, !member.Kept); len(differences) > 0 && !a.passed {
+	replayed := !a.passed && !a.Command.Provisional
+	if differences := schema.Columns(t.After, target, !member.Kept); len(differences) > 0 && replayed {
 		return nil, a.stop(fmt.Sprintf("afterwards, %s is %s", differences[0].Object, differences[0].Problem))
 	}
 	switch {
@@ -176,7 +206,7 @@ func (a *alteration) update(ctx context.Context, t change.TableChange, target *c
 		return member, a.invalidate(ctx, a.conn, "", member)
 	case t.Before != nil && t.After.Published() && t.After.Listing != t.Before.Listing:
 		return member, a.invalidate(ctx, a.conn, unpublished, member)
-	case t.Before != nil && !sameOldValues(t, target) && !a.passed:
+	case t.Before != nil && replayed && !sameOldValues(t, target):
 		return member, a.invalidate(ctx, a.conn, "a new column gave its rows a value that cannot be computed again", member)
 	}
 	return member, nil

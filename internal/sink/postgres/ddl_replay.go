@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"maps"
@@ -13,6 +14,8 @@ import (
 	"lockstep/internal/sqltext"
 	"lockstep/internal/store"
 )
+
+const dependentObjects = "2BP01"
 
 // replayedSettings are all that a command may bring with it.
 var replayedSettings = []string{"search_path", "datestyle", "intervalstyle", "timezone", "standard_conforming_strings", "array_nulls",
@@ -116,7 +119,7 @@ func (a *alteration) doWithoutOutsider(ctx context.Context, cause error) error {
 		}
 		// A new column with a foreign key to the outsider.
 		statements := append(schema.Conform(t.Before, t.After), schema.Tighten(t.After, nullable(t.After))...)
-		if err := runAs(ctx, a.conn, a.Selection.Role(a.Command.Role), nil, statements); err != nil {
+		if err := runAs(ctx, a.conn, a.author, nil, statements); err != nil {
 			return err
 		}
 	}
@@ -155,6 +158,10 @@ func (a *alteration) mend(ctx context.Context, cause error) (bool, error) {
 			}
 		}
 		return true, nil
+	case pg.Is(cause, dependentObjects) && a.Command.Tag == "DROP FUNCTION" && a.Command.Superuser: // DROP EVENT TRIGGER is not recorded
+		stale, err := pg.Values[string](ctx, a.conn, `SELECT format('DROP EVENT TRIGGER %I', evtname) FROM pg_event_trigger
+			WHERE strpos($1, 'event trigger ' || evtname || ' ') > 0 AND NOT evtname ^@ 'lockstep'`, pg.Explain(cause))
+		return len(stale) > 0, cmp.Or(err, schema.Try(ctx, a.conn, stale...))
 	case pg.Is(cause, pg.InsufficientPrivilege):
 		return true, a.empower(ctx)
 	case pg.Is(cause, pg.ClassData, pg.ClassIntegrity) && slices.ContainsFunc(a.touched, outdated):
@@ -169,18 +176,17 @@ func (a *alteration) mend(ctx context.Context, cause error) (bool, error) {
 func (a *alteration) replay(ctx context.Context, statements ...string) error {
 	settings := maps.Clone(a.Command.Settings)
 	maps.DeleteFunc(settings, func(name, _ string) bool { return !slices.Contains(replayedSettings, name) })
-	author := a.Selection.Role(a.Command.Role)
-	if path, ok := settings["search_path"]; ok && author != a.Command.Role {
+	if path, ok := settings["search_path"]; ok && a.author != a.Command.Role {
 		settings["search_path"] = strings.ReplaceAll(path, `"$user"`, change.Quote(a.Command.Role))
 	}
 	if money := settings["lc_monetary"]; money == "C" || !sqltext.Parse(a.Command.Text).Mentions("money") { // the target may lack the locale
 		delete(settings, "lc_monetary")
 	}
 	settings["lockstep.own"] = "off" // if this target is another pipeline's source, the change goes on
-	if err := runAs(ctx, a.conn, author, settings, statements); err != nil {
+	if err := runAs(ctx, a.conn, a.author, settings, statements); err != nil {
 		return err
 	}
-	return runAs(ctx, a.conn, author, pg.Settings{"lockstep.own": "off"}, a.Command.Afterwards)
+	return runAs(ctx, a.conn, a.author, pg.Settings{"lockstep.own": "off"}, a.Command.Afterwards)
 }
 
 // runAs runs DDL with a role's privileges and no others.

@@ -16,13 +16,18 @@ import (
 
 // checkRoles creates the roles that the command needs, and makes sure that its author gains nothing by it.
 func (a *alteration) checkRoles(ctx context.Context) error {
-	author := a.Selection.Role(a.Command.Role)
-	if err := a.ensureRoles(ctx, a.conn, append(rolesNamed(a.Command.Statements), a.Command.Role)); err != nil || a.Command.Superuser {
+	if err := a.ensureRoles(ctx, a.conn, append(rolesNamed(a.Command.Statements), a.Command.Role)); err != nil {
 		return err
 	}
-	superuser, err := pg.Value[bool](ctx, a.conn, "SELECT rolsuper FROM pg_roles WHERE rolname = $1", author)
-	if superuser && a.Command.Role != a.Source.User { // who can read both URLs anyway
-		return a.stop(fmt.Sprintf("%s is a superuser on the target but not on the source, so nothing is run in that name", author))
+	a.author = a.Selection.Role(a.Command.Role)
+	var superuser, reachable bool
+	err := a.conn.QueryRow(ctx, "SELECT rolsuper, pg_has_role(oid, 'MEMBER') FROM pg_roles WHERE rolname = $1", a.author).Scan(&superuser, &reachable)
+	switch {
+	case err != nil:
+	case a.Command.Superuser && !reachable: // as on a managed target, where Lockstep's own user comes nearest
+		a.author = a.conn.Config().User
+	case superuser && !a.Command.Superuser && a.Command.Role != a.Source.User: // who can read both URLs anyway
+		return a.stop(fmt.Sprintf("%s is a superuser on the target but not on the source, so nothing is run in that name", a.author))
 	}
 	return err
 }
@@ -149,7 +154,7 @@ func (a *alteration) spare(ctx context.Context, statement sqltext.Statement) err
 			err = a.ensureRoles(ctx, a.conn, rolesNamed(statements))
 		}
 		if err == nil {
-			err = runAs(ctx, a.conn, a.Selection.Role(a.Command.Role), nil, statements)
+			err = runAs(ctx, a.conn, a.author, nil, statements)
 		}
 		if err != nil {
 			return err
@@ -169,7 +174,7 @@ func (a *alteration) spare(ctx context.Context, statement sqltext.Statement) err
 // empower catches the target up with what else fires no trigger and may have let the author run the command.
 func (a *alteration) empower(ctx context.Context) error {
 	return a.Source.Use(ctx, func(source *pg.Conn) error {
-		if err := schema.CopyDatabaseRights(ctx, source, a.conn, a.Selection); err != nil {
+		if err := schema.CopyStanding(ctx, source, a.conn, a.Selection); err != nil {
 			return err
 		}
 		groups, err := schema.CopyMemberships(ctx, source, a.conn, a.Selection, a.Command.Role)

@@ -52,6 +52,10 @@ func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
 	if want, have, err = Plans(ctx, l.source, target, l.snapshot.Tables, l.Selection); err != nil {
 		return nil, nil, err
 	}
+	late := want.Dependents(func(e *schema.Entry) bool { return e.Late })
+	for _, e := range want { // a comment belongs to no section of a dump
+		e.Late = late[e.Key]
+	}
 	// pg_dump prints many definitions from today's catalog, whatever its snapshot.
 	if altered, err := l.snapshot.Altered(ctx); err != nil {
 		return nil, nil, err
@@ -66,7 +70,7 @@ func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
 		if err != nil || l.copied {
 			return err
 		}
-		return schema.CopyDatabaseRights(ctx, source, l.conn, l.Selection)
+		return schema.CopyStanding(ctx, source, l.conn, l.Selection)
 	})
 }
 
@@ -151,10 +155,12 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 	if err := l.followOwners(ctx); err != nil {
 		return err
 	}
-	if !l.snapshot.Recorded {
-		if err := l.source.Read(ctx, func(source *pg.Conn) error { return schema.CopyEnumLabels(ctx, source, l.conn) }); err != nil {
-			return err
-		}
+	unrecorded := schema.CopyEnumLabels
+	if l.snapshot.Recorded {
+		unrecorded = schema.CopyEventTriggers
+	}
+	if err := l.source.Read(ctx, func(source *pg.Conn) error { return unrecorded(ctx, source, l.conn) }); err != nil {
+		return err
 	}
 	restored, err := l.restored(ctx)
 	if err != nil {
@@ -174,7 +180,22 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 			return err
 		}
 	}
-	return l.enrol(ctx, func(t *change.Table) bool { return ours[schema.TableKey(t)] })
+	if err := l.enrol(ctx, func(t *change.Table) bool { return ours[schema.TableKey(t)] }); err != nil {
+		return err
+	}
+	return l.holdUnvalidated(ctx)
+}
+
+// holdUnvalidated takes NOT VALID checks off the tables until their rows are in, since old rows need not meet them.
+func (l *load) holdUnvalidated(ctx context.Context) error {
+	if len(l.loading) == 0 {
+		return nil
+	}
+	held, err := pg.Value[string](ctx, l.conn, "SELECT lockstep.hold_unvalidated(ARRAY(SELECT to_regclass(unnest($1::text[]))))::text", pg.QuotedNames(shapesOf(l.loading)))
+	if err == nil && held != "{}" {
+		l.late = append(l.late, &schema.Entry{Key: schema.Key{Kind: "CHECK CONSTRAINT", Name: "of " + held}, SQL: "SELECT lockstep.release_unvalidated(" + pg.Literal(held) + ")"})
+	}
+	return err
 }
 
 // forgetDropped lets go of tables that were dropped with no record. Their rows stay, unless the name is needed.

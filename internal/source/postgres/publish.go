@@ -15,7 +15,7 @@ import (
 // eventTriggers record DDL. Those on one event fire in the order of their names.
 var eventTriggers = []struct{ name, event, function string }{
 	{"lockstep_start", "ddl_command_start WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION', " +
-		"'DROP TABLE', 'DROP INDEX', 'DROP VIEW', 'DROP MATERIALIZED VIEW', 'DROP SEQUENCE')", "on_start"},
+		"'DROP TABLE', 'DROP INDEX', 'DROP VIEW', 'DROP MATERIALIZED VIEW', 'DROP SEQUENCE', 'DROP FUNCTION', 'DROP PROCEDURE')", "on_start"},
 	{"lockstep_rewrite", "table_rewrite", "on_rewrite"},
 	{"lockstep_drop", "sql_drop", "on_drop"},
 	{"lockstep_end_1", "ddl_command_end", "on_end_as_user"},
@@ -154,8 +154,8 @@ func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
 		if inNeed {
 			err = fit(ctx, conn, need)
 		}
-		if err == nil && !table.Published() && !need.Impossible {
-			err = conn.Gently(ctx, table.FullName(), fmt.Sprintf("ALTER PUBLICATION %s ADD TABLE ONLY %s", change.Quote(s.Publication()), table.Quoted()))
+		if err == nil && !table.Published() {
+			err = conn.Gently(ctx, table.FullName(), fmt.Sprintf("SELECT lockstep.publish(%s, %d, %s)", pg.Literal(s.Publication()), table.ID, pg.Literal(table.Quoted())))
 		}
 		if pg.Is(err, pg.InsufficientPrivilege) {
 			return &change.Stop{Table: table.String(), Cause: "cannot publish a table: " + pg.Explain(err),

@@ -20,17 +20,19 @@ const recordFormat = 1
 
 // entry is what the event trigger wrote about one command; see lockstep.on_end.
 type entry struct {
-	Version   int
-	Key       int64 // identifies the query string, which comes with only the first of its commands
-	Query     *string
-	Bodies    []string // of the SQL function that ran the command, and of its namesakes
-	Nested    bool     // Query is a call stack
-	Ordinal   int      // which of the string's DDL commands this is, from 1
-	Role      string
-	Session   string // the session's user
-	Superuser bool
-	Settings  map[string]string
-	Problem   string
+	Version     int
+	Key         int64 // identifies the query string, which comes with only the first of its commands
+	Query       *string
+	Bodies      []string // of the SQL function that ran the command, and of its namesakes
+	Nested      bool     // Query is a call stack
+	Ordinal     int      // which of the string's DDL commands this is, from 1
+	Role        string
+	Session     string // the session's user
+	Superuser   bool
+	Settings    map[string]string
+	Server      int // its major version
+	Problem     string
+	Provisional bool
 
 	Commands []subcommand
 	Dropped  []dropped
@@ -107,7 +109,7 @@ func (r *recorder) remember(e *entry) {
 
 func (r *recorder) read(id int64, tag string, e *entry) *change.SchemaChange {
 	command := &change.Command{ID: id, Tag: tag, Role: e.Role, Superuser: e.Superuser, Settings: e.Settings,
-		Sequences: e.Sequences, Owned: e.Owned, Problem: e.Problem}
+		Sequences: e.Sequences, Owned: e.Owned, Server: e.Server, Provisional: e.Provisional, Problem: e.Problem}
 	t := translation{entry: e, command: command, selection: r.source.Selection}
 	t.changes, t.outside = r.follow(e)
 	statement, err := r.statement(e, tag)

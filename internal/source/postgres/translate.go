@@ -28,7 +28,7 @@ type translation struct {
 var (
 	// Replication set-up belongs to one server, and large objects are synced at the cutover.
 	notReplayed = regexp.MustCompile(`^(CREATE|ALTER|DROP) SUBSCRIPTION$`)
-	dropByName  = regexp.MustCompile(`^DROP (TABLE|INDEX|VIEW|MATERIALIZED VIEW|SEQUENCE)$`)
+	dropByName  = regexp.MustCompile(`^DROP (TABLE|INDEX|VIEW|MATERIALIZED VIEW|SEQUENCE|FUNCTION|PROCEDURE)$`) // as in the trigger lockstep_start
 )
 
 // translate fills in the command's statements. It reports false if that needs a text which was not found.
@@ -38,15 +38,21 @@ func (t *translation) translate() bool {
 	case notReplayed.MatchString(tag), len(t.Commands) > 0 && strings.EqualFold(t.Commands[0].Type, "large object"),
 		strings.HasSuffix(tag, "PUBLICATION") && strings.HasPrefix(s.Skip("drop", "publication", "if").At(2).Value, "lockstep"):
 	case t.outside && len(t.changes) == 0 && !strings.HasSuffix(tag, "SCHEMA") && !strings.HasSuffix(tag, "EXTENSION") &&
-		(!strings.HasPrefix(tag, "DROP") || dropByName.MatchString(tag)):
+		!strings.HasPrefix(tag, "DROP"):
 	case tag == "CREATE TABLE AS" || tag == "SELECT INTO" || tag == "CREATE TABLE" && s.Mentions("like") && s.Mentions(t.Temporary...):
 		t.createFromShape()
+	case tag == "REINDEX": // the target lacks the index if it was invalid until now
+		if len(t.changes) > 0 {
+			t.command.Index = t.Index
+		}
 	case len(s.Tokens) == 0:
 		return false
 	case dropByName.MatchString(tag):
 		t.drop()
 	case t.Index != nil && s.Has("index", "concurrently"):
 		t.command.Index = t.Index
+	case t.Index != nil && s.Has("index", "on"): // an invalid index may have had the first choice of name
+		t.run(s.Edit(sqltext.Replacement{Of: s.Token(s.Find("index", "on")), With: "INDEX " + change.Quote(t.Index.Name.Name)}))
 	case tag == "CREATE TABLE":
 		t.run(s.Edit(t.bound(s)...))
 		t.freezeDefaults()
@@ -88,6 +94,9 @@ func (t *translation) restoreDefaults(chosen func(change.Column) bool) {
 	for _, c := range t.changes {
 		for i := 0; c.After != nil && i < len(c.After.Columns); i++ {
 			if column := c.After.Columns[i]; column.Generated == "" && chosen(column) {
+				if strings.Contains(column.Default, "pg_temp") { // it ends with the session
+					column.Default = ""
+				}
 				t.afterwards("ALTER TABLE ONLY " + c.After.Quoted() + " " + schema.SetDefaultSQL(column))
 			}
 		}
@@ -137,7 +146,7 @@ func (t *translation) createFromShape() {
 func (t *translation) drop() {
 	var names []string
 	for _, d := range t.Dropped {
-		ours := d.Type != "table" || slices.ContainsFunc(t.changes, func(c change.TableChange) bool { return c.Before != nil && c.Before.ID == d.ID })
+		ours := d.Type != "table" && d.Type != "materialized view" || slices.ContainsFunc(t.changes, func(c change.TableChange) bool { return c.Before != nil && c.Before.ID == d.ID })
 		if d.Original && !d.Temporary && ours {
 			names = append(names, d.Identity)
 		}
@@ -212,15 +221,27 @@ func (t *translation) alterTable() {
 				t.restoreDefaults(func(c change.Column) bool { return c.Name == column.Name })
 				continue
 			}
+			edits = t.withoutTemporary(edits, expression)
 			if len(expression.Tokens) == 0 {
 				expression = sqltext.Parse(t.Defaults[column.TypeID])
 			}
 			t.command.Unsteady = t.command.Unsteady || t.unsteady(expression) || column.Identity != "" || strings.Contains(column.Default, "nextval(")
 		case action.Starts("alter") && action.Has("type") && action.Has("using"):
-			t.command.Unsteady = t.command.Unsteady || t.unsteady(action.From(action.Find("using")))
+			expression := action.From(action.Find("using") + 1)
+			edits = t.withoutTemporary(edits, expression)
+			t.command.Unsteady = t.command.Unsteady || t.unsteady(expression)
 		}
 	}
 	t.run(s.Edit(edits...))
+}
+
+// withoutTemporary replaces an expression that calls a temporary function. The table is then copied again.
+func (t *translation) withoutTemporary(edits []sqltext.Replacement, expression sqltext.Statement) []sqltext.Replacement {
+	if !expression.Mentions("pg_temp") {
+		return edits
+	}
+	t.command.Unsteady = true
+	return append(edits, sqltext.Replacement{Of: expression, With: "NULL"})
 }
 
 // added returns the column with this name if the command added it, from a table that has rows if there is one.

@@ -14,7 +14,7 @@ GRANT SELECT (id) ON public.account TO SESSION_USER;
 RESET SESSION AUTHORIZATION;
 ALTER TABLE account ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
 CREATE POLICY mine ON account FOR UPDATE TO :reader USING (holder = current_user);
-ALTER POLICY mine ON account TO :"app" WITH CHECK (balance >= 0);
+ALTER POLICY mine ON account TO :reader, :"app" WITH CHECK (balance >= 0);
 ALTER POLICY mine ON account RENAME TO only_mine;
 CREATE POLICY passing ON account AS RESTRICTIVE USING (false);
 UPDATE account SET balance = balance + 1;

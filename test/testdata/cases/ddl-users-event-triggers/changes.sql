@@ -1,0 +1,6 @@
+CREATE TABLE one (id int) \; CREATE TABLE two (id int PRIMARY KEY) \; INSERT INTO one VALUES (1) \; UPDATE one SET id = 2;
+DROP TABLE doomed;
+DROP EVENT TRIGGER mourn;
+DROP FUNCTION mourn;
+CREATE FUNCTION idle() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN END';
+CREATE EVENT TRIGGER later ON ddl_command_start WHEN TAG IN ('DROP VIEW', 'CREATE VIEW') EXECUTE FUNCTION idle();
