@@ -27,6 +27,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 		started, position := time.Now(), r.position
 		err := r.once(ctx)
 		_, unreachable := errors.AsType[*pg.ConnectError](err)
+		r.known = r.known || !unreachable
 		switch {
 		case ctx.Err() != nil:
 			slog.Info("stopped; the same command resumes")
@@ -42,7 +43,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 			return nil
 		case errors.Is(err, store.ErrWanted):
 			continue
-		case !r.known && unreachable || !pg.Transient(err):
+		case !r.known || !pg.Transient(err):
 			return err
 		}
 		if time.Since(started) > 10*time.Second || r.position != position {
@@ -61,8 +62,8 @@ var errCaughtUp = errors.New("caught up")
 type runner struct {
 	*Pair
 	untilCaughtUp bool
-	// known is set once either database has shown a record of the pipeline. Until then, a failure to connect is more
-	// likely a wrong URL than an outage.
+	// known is set once either database has shown a record of the pipeline, or both have let this process in. Until then,
+	// a failure to connect is more likely a wrong URL than an outage.
 	known      bool
 	started    bool       // both have
 	position   change.LSN // at the last start
