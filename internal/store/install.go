@@ -20,6 +20,8 @@ var (
 	tablesSQL string
 	//go:embed source.sql
 	sourceSQL string
+	//go:embed recorder.sql
+	recorderSQL string
 	//go:embed target.sql
 	targetSQL string
 	//go:embed sequences.sql
@@ -89,7 +91,7 @@ func install(ctx context.Context, conn *pg.Conn) error {
 		return err
 	}
 	functions := strings.NewReplacer("{{shape}}", pg.ShapeSQL, "{{tables}}", pg.TablesSQL, "{{need}}", NeedSQL,
-		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + targetSQL)
+		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + recorderSQL + targetSQL)
 	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", Tables(), functions, sealSQL, Format))
 }
 
