@@ -142,7 +142,7 @@ func (r *recorder) follow(e *entry) (changes []change.TableChange, outside bool)
 		after := shape.In(r.source.Publication())
 		before := r.tables[after.ID]
 		// A table that no recorded command made is left to Drift, which finds it with its rows and indexes.
-		if before == nil && !(e.creates(after.ID) && r.source.Selects(after)) {
+		if before == nil && (!e.creates(after.ID) || !r.source.Selects(after)) {
 			outside = true
 			continue
 		}
@@ -221,7 +221,8 @@ func firesTrigger(s sqltext.Statement) bool {
 	case first.Is("comment", "security"):
 		return !shared(s.From(on + 1))
 	case first.Is("grant", "revoke"):
-		return on >= 0 && !(s.At(on+1).Is("database", "tablespace", "parameter") && !s.At(on+2).Is("to", "from", ",", "."))
+		onShared := s.At(on+1).Is("database", "tablespace", "parameter") && !s.At(on+2).Is("to", "from", ",", ".")
+		return on >= 0 && !onShared
 	default:
 		return first.Is("refresh", "import")
 	}

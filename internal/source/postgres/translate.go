@@ -169,7 +169,8 @@ func (t *translation) grant() {
 	objects = objects.Until(max(objects.Find("to"), objects.Find("from"), 0))
 	var kept []string
 	for _, object := range objects.List() {
-		if !object.Starts("pg_temp") && !(len(object.Tokens) == 1 && object.Mentions(t.Temporary...)) {
+		temporary := object.Starts("pg_temp") || len(object.Tokens) == 1 && object.Mentions(t.Temporary...)
+		if !temporary {
 			kept = append(kept, object.String())
 		}
 	}
