@@ -302,7 +302,9 @@ func TestDoctorOnWhatElseKeepsWAL(t *testing.T) {
 	}
 	c.Source.SQL("SELECT pg_create_logical_replication_slot('hung', 'test_decoding')")
 	consumer := client("pg_recvlogical", "--slot=hung", "--start", "--file=-")
-	Eventually(t, "the consumer connects", func() bool { return c.Source.SQL("SELECT active FROM pg_replication_slots WHERE slot_name = 'hung'") == "t" })
+	Eventually(t, "the consumer connects", func() bool {
+		return c.Source.SQL("SELECT active FROM pg_replication_slots WHERE slot_name = 'hung'") == "t"
+	})
 	consumer.Signal(syscall.SIGSTOP)
 	c.switchWAL(2)
 	stalled := c.finds("slot-stalled")

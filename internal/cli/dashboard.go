@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"sync"
@@ -125,7 +126,7 @@ func viewOf(s pair.Status) server.View {
 		report("ends-differ", health.Warning, "The last verify found differences", "at "+s.DifferedAt.Format(time.RFC3339), "lockstep verify shows them, and --repair mends rows.")
 	}
 	if s.Low() {
-		report("wal-budget-low", health.Warning, "Half of the WAL budget is used", s.WAL.String(), "Raise max_slot_wal_keep_size or --wal-budget, or give --spool.")
+		report("wal-budget-low", health.Warning, "Half of the WAL budget is used", fmt.Sprint(s.WAL), "Raise max_slot_wal_keep_size or --wal-budget, or give --spool.")
 	}
 	return view
 }
@@ -139,7 +140,7 @@ func (f *feeder) readSequences(ctx context.Context) {
 	}
 	sequences := make([]server.Sequence, len(pairs))
 	for i, p := range pairs {
-		sequences[i] = server.Sequence{Name: p.Source.Name.String(), Source: strconv.FormatInt(p.Source.Last, 10), Target: "missing", Safe: ahead(p)}
+		sequences[i] = server.Sequence{Name: fmt.Sprint(p.Source.Name), Source: strconv.FormatInt(p.Source.Last, 10), Target: "missing", Safe: ahead(p)}
 		if p.Target != nil {
 			sequences[i].Target = strconv.FormatInt(p.Target.Last, 10)
 		}

@@ -84,7 +84,7 @@ func panel(s pair.Status, meters map[string]*meter) []string {
 	if len(busy) == 0 {
 		clear(meters)
 	}
-	lines = append(lines, fmt.Sprintf("%s  %s  lag %s", s.Phase, count(len(s.Tables), "table"), s.Lag()), "WAL  "+s.WAL.String())
+	lines = append(lines, fmt.Sprintf("%s  %s  lag %s", s.Phase, count(len(s.Tables), "table"), s.Lag()), "WAL  "+fmt.Sprint(s.WAL))
 	if s.Stop != nil {
 		lines = append(lines, strings.Split(s.Stop.Error(), "\n")...)
 	}

@@ -61,7 +61,7 @@ func printStatus(s pair.Status) {
 	line("Phase", s.Phase)
 	if s.Phase != pair.PhaseFinished {
 		line("Lag", s.Lag())
-		line("WAL", s.WAL.String())
+		line("WAL", fmt.Sprint(s.WAL))
 	}
 	if s.Position != 0 {
 		line("Position", s.Position.String())
@@ -160,7 +160,7 @@ func printSequences(pairs []sequence.Pair, asJSON bool) error {
 	out := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(out, "SEQUENCE\tSOURCE\tTARGET\tTARGET IS")
 	for _, p := range pairs {
-		l, target, verdict := line{Name: p.Source.Name.String(), Source: p.Source.Last}, "", "missing"
+		l, target, verdict := line{Name: fmt.Sprint(p.Source.Name), Source: p.Source.Last}, "", "missing"
 		if p.Target != nil {
 			lead := p.Source.Lead(*p.Target)
 			l.Target, l.Lead, l.Safe = &p.Target.Last, int64(max(min(lead, 9e18), -9e18)), ahead(p)

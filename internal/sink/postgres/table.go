@@ -123,7 +123,7 @@ func (t *table) chooseIndex() {
 			covered = append(covered, i)
 		}
 		whole := len(covered) == len(index.Columns)
-		if len(covered) == 0 || t.layout.Full && !(index.Unique && whole) {
+		if len(covered) == 0 || t.layout.Full && (!index.Unique || !whole) {
 			continue
 		}
 		if t.layout.Full {
