@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -119,7 +120,7 @@ func TestRandomDDL(t *testing.T) {
 			t.Parallel()
 			r, replayable := randomSQL{rand.New(rand.NewPCG(uint64(seed), 4)), randomReplayable}, seed%2 == 1
 			if !replayable {
-				r.ddl = append(append([]string{}, r.ddl...), randomVolatile...)
+				r.ddl = slices.Concat(r.ddl, randomVolatile)
 			}
 			p := NewPipeline(t)
 			app := p.Source.Name + "_app"
@@ -145,7 +146,7 @@ func TestRandomDDL(t *testing.T) {
 					query := r.query()
 					if _, err := conn.Exec(t.Context(), query); err == nil {
 						succeeded++
-					} else if text := strings.ToLower(err.Error()); strings.Contains(text, "lockstep") || strings.Contains(text, "publish") || strings.Contains(text, "deadlock") {
+					} else if blamesLockstep(err) {
 						t.Fatalf("%s: %v", query, err)
 					} else if conn.PgConn().TxStatus() != 'I' {
 						_, err := conn.Exec(t.Context(), "ROLLBACK")
@@ -175,4 +176,43 @@ func TestRandomDDL(t *testing.T) {
 			endsEqual(t, p, run)
 		})
 	}
+}
+
+// Without event triggers only columns and names are followed, and a table is reconciled wherever they leave a doubt.
+func TestRandomDDLWithoutEventTriggers(t *testing.T) {
+	t.Parallel()
+	followed := slices.DeleteFunc(slices.Concat(randomReplayable, randomVolatile), func(sql string) bool {
+		return !regexp.MustCompile(`^(CREATE TABLE \{t\} \(id|TRUNCATE|ALTER TABLE (t1|\{t\} (ADD \{c\}|DROP \{c\}|RENAME|ALTER)))`).MatchString(sql)
+	})
+	for seed := 1; seed <= max(*ddlSeeds/3, 1); seed++ {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			t.Parallel()
+			r, p := randomSQL{rand.New(rand.NewPCG(uint64(seed), 5)), followed}, NewPipeline(t)
+			source := withoutEventTriggers(p)
+			source.SQL("CREATE TABLE t1 (id int PRIMARY KEY, a int); INSERT INTO t1 SELECT g, g FROM generate_series(1, 50) g")
+			run, conn := p.Start(), source.Connect()
+			p.Wait()
+			for round := range 4 {
+				if round%2 == 1 {
+					run.Kill()
+				}
+				for range 60 {
+					query := r.statement()
+					if _, err := conn.Exec(t.Context(), query); blamesLockstep(err) {
+						t.Fatalf("%s: %v", query, err)
+					}
+				}
+				if round%2 == 1 {
+					run = p.Start()
+				}
+				p.Wait()
+				p.SameRows()
+				sameColumns(t, p)
+			}
+		})
+	}
+}
+
+func blamesLockstep(err error) bool {
+	return err != nil && regexp.MustCompile(`(?i)lockstep|publish|deadlock`).MatchString(err.Error())
 }

@@ -12,12 +12,10 @@ func TestSchemaChangesWithoutEventTriggers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			p := NewPipeline(t)
-			owner := p.Source.Name + "_owner"
-			p.Source.SQL("CREATE ROLE " + owner + " LOGIN REPLICATION; ALTER DATABASE " + p.Source.Name + " OWNER TO " + owner)
-			p.Flags = []string{"--source", p.Source.URLAs(owner)}
-			source := p.Source.as(owner)
+			source := withoutEventTriggers(p)
 			source.SQL(`SELECT format('CREATE TABLE %I (id int PRIMARY KEY, a text, b text, n int); INSERT INTO %1$I VALUES (1, ''a'', ''b'', 1), (2, %1$L, NULL, 2)',
-				unnest('{added,dropped,renamed,swapped,replaced,retyped,widened,filled,quiet,old_name,east,west,gone,recreated,bystander}'::text[])) \gexec`)
+				unnest('{added,dropped,renamed,swapped,replaced,retyped,widened,filled,quiet,old_name,east,west,gone,recreated,bystander}'::text[])) \gexec
+				CREATE TABLE computed (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, s serial)`)
 			endsSaying(t, p.Must("check"), 0, "without event triggers", "indexes")
 			run := p.Start()
 			p.Wait()
@@ -37,9 +35,7 @@ func TestSchemaChangesWithoutEventTriggers(t *testing.T) {
 				}
 				p.Wait()
 				p.SameRows()
-				const columns = `SELECT table_name, column_name, udt_name, character_maximum_length, is_nullable, column_default
-					FROM information_schema.columns WHERE table_schema = 'public'`
-				must(t, compare("columns", p.Source.lines(columns), p.Target.lines(columns)))
+				sameColumns(t, p)
 			}
 			step(`UPDATE added SET n = 5; ALTER TABLE added ADD c int NOT NULL DEFAULT 7, ADD at timestamptz DEFAULT now(); INSERT INTO added (id, c) VALUES (3, 3);
 				UPDATE dropped SET n = 5; ALTER TABLE dropped DROP a; UPDATE dropped SET b = 'later' WHERE id = 1;
@@ -53,6 +49,7 @@ func TestSchemaChangesWithoutEventTriggers(t *testing.T) {
 				UPDATE swapped SET a = 'after' WHERE id = 1;
 				UPDATE replaced SET n = 5; ALTER TABLE replaced DROP n; ALTER TABLE replaced ADD n int; UPDATE replaced SET n = 6 WHERE id = 1;
 				UPDATE retyped SET a = '1'; ALTER TABLE retyped ALTER a TYPE int USING length(a) + id, ALTER n TYPE int USING n * 10; INSERT INTO retyped VALUES (3, 3);
+				ALTER TABLE computed ALTER twice TYPE text, DROP s; ALTER TABLE computed ADD s serial;
 				ALTER TABLE widened ALTER id TYPE bigint; INSERT INTO widened VALUES (5000000000);
 				ALTER TABLE filled ADD token uuid NOT NULL DEFAULT gen_random_uuid(), ADD m mood DEFAULT 'ok', ADD s serial;
 				UPDATE east SET n = 5; ALTER TABLE east RENAME TO aside; ALTER TABLE west RENAME TO east; ALTER TABLE aside RENAME TO west; DELETE FROM east WHERE id = 1;
@@ -77,4 +74,19 @@ func TestSchemaChangesWithoutEventTriggers(t *testing.T) {
 			endsSaying(t, p.Call("cutover", "--yes"), 1, "unfollowed")
 		})
 	}
+}
+
+// withoutEventTriggers has the pipeline connect as a new owner of the source, and returns the source as that role.
+func withoutEventTriggers(p *Pipeline) *Database {
+	owner := p.Source.Name + "_owner"
+	p.Source.SQL("CREATE ROLE " + owner + " LOGIN REPLICATION; ALTER DATABASE " + p.Source.Name + " OWNER TO " + owner)
+	p.Flags = []string{"--source", p.Source.URLAs(owner)}
+	return p.Source.as(owner)
+}
+
+func sameColumns(t *testing.T, p *Pipeline) {
+	t.Helper()
+	const columns = `SELECT table_name, column_name, udt_name, character_maximum_length, is_nullable, column_default
+		FROM information_schema.columns WHERE table_schema = 'public'`
+	must(t, compare("columns", p.Source.lines(columns), p.Target.lines(columns)))
 }

@@ -94,12 +94,16 @@ func conformColumn(old *change.Column, now change.Column) (actions []string) {
 		actions = append(actions, "ALTER "+column+" DROP EXPRESSION IF EXISTS")
 	}
 	retyped := old.TypeID != 0 && (old.TypeID != now.TypeID || old.Modifier != now.Modifier || old.Collation != now.Collation)
-	if retyped && now.Generated == "" {
-		if old.Default != "" {
-			actions = append(actions, "ALTER "+column+" DROP DEFAULT")
-		}
-		plain := ColumnSQL(change.Column{Name: now.Name, Type: "TYPE " + now.Type, Collation: now.Collation})
-		actions = append(actions, "ALTER "+plain+" USING "+column+"::"+now.Type)
+	retype := "ALTER " + ColumnSQL(change.Column{Name: now.Name, Type: "TYPE " + now.Type, Collation: now.Collation})
+	switch {
+	case !retyped:
+	case now.Generated != "":
+		actions = append(actions, retype)
+	case old.Default != "":
+		actions = append(actions, "ALTER "+column+" DROP DEFAULT")
+		fallthrough
+	default:
+		actions = append(actions, retype+" USING "+column+"::"+now.Type)
 	}
 	if now.Generated == "" && (old.Default != now.Default || retyped && now.Default != "") {
 		actions = append(actions, SetDefaultSQL(now))

@@ -100,6 +100,14 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 	if err := l.renameAltered(ctx); err != nil {
 		return err
 	}
+	for _, table := range l.altered { // what goes with a dropped column, such as its sequence, may be needed anew
+		member := l.members[table.ID]
+		narrowed := *member.Table
+		narrowed.Columns = slices.DeleteFunc(slices.Clone(narrowed.Columns), func(c change.Column) bool { return table.Numbered(c.Number) == nil })
+		if err := l.alter(ctx, member, &narrowed); err != nil {
+			return err
+		}
+	}
 	want, have, err := l.plans(ctx)
 	if err != nil {
 		return err
