@@ -32,6 +32,8 @@ const (
 	watchedTables = `
 		CREATE TABLE checked@ (id int PRIMARY KEY CHECK (app.seen('check', id) = id));
 		CREATE TABLE indexed@ (id int PRIMARY KEY); CREATE INDEX ON indexed@ (app.seen('index', id));
+		CREATE TABLE planned@ (id int PRIMARY KEY); CREATE INDEX ON planned@ ((id + app.seen('planning', 0)));
+		CREATE TABLE measured@ (id int PRIMARY KEY); CREATE STATISTICS measures@ ON (id + app.seen('statistics', 0)) FROM measured@;
 		CREATE TABLE generated@ (id int PRIMARY KEY, g int GENERATED ALWAYS AS (app.seen('generated', id + app.seen('constant', 0))) STORED);
 		CREATE TABLE typed@ (id int PRIMARY KEY, w app.watched DEFAULT 1, ws app.watched[] DEFAULT '{1}');
 		CREATE TABLE keyless@ (id int, w app.watched DEFAULT 1);
@@ -64,6 +66,9 @@ func TestSourceUserGainsNothingOnTheTarget(t *testing.T) {
 		ALTER TABLE indexed_copied ADD v int; ALTER TABLE indexed_copied ALTER v TYPE int USING app.seen('using', id);
 		ALTER TABLE checked_copied ADD r int DEFAULT app.seen('copied again', (random() * 100)::int);
 		CREATE INDEX CONCURRENTLY ON triggered_copied (app.seen('concurrently', id));
+		CREATE INDEX CONCURRENTLY ON plain (app.seen('while building', id));
+		DO $$ BEGIN FOR i IN 1..40 LOOP INSERT INTO plain VALUES (-1000 - i); COMMIT; PERFORM pg_sleep(0.01); END LOOP; END $$;
+		DROP INDEX plain_seen_idx;
 		ALTER TABLE triggered_copied ADD CHECK (app.seen('validated', id) = id); REFRESH MATERIALIZED VIEW viewed_copied;
 		EXPLAIN ANALYZE CREATE TABLE unannounced AS SELECT 1 AS id, 1::app.watched AS w;
 		CREATE TABLE once AS SELECT 1 AS id; ALTER TABLE once ADD CONSTRAINT c CHECK (app.plant('by_ddl') = 1); ALTER TABLE once DROP CONSTRAINT c;
@@ -73,10 +78,12 @@ func TestSourceUserGainsNothingOnTheTarget(t *testing.T) {
 		SELECT format('DROP TRIGGER %I ON plain', tgname) FROM pg_trigger WHERE tgrelid = 'plain'::regclass \gexec`)
 	p.Wait()
 	p.Must("verify")
+	p.Target.SQL("SET lockstep.writer = on; COPY app.measured_copied FROM stdin;\n77\n\\.") // COPY plans nothing
+	says(t, p.Call("verify"), 1, "(id)=(77)")
 	p.Must("resync", "--yes")
 
 	ranAs := p.Target.seen()
-	for _, place := range []string{"check", "index", "generated", "constant", "domain", "partition", "view", "using", "concurrently", "validated"} {
+	for _, place := range []string{"check", "index", "generated", "constant", "domain", "partition", "view", "planning", "statistics", "using", "concurrently", "validated"} {
 		if !ranAs[place+" as app"] {
 			t.Errorf("the user's code did not run on the target in: %s", place)
 		}

@@ -188,7 +188,7 @@ func (c *checker) targetTables(ctx context.Context) error {
 	if err != nil || len(foreign) > 0 {
 		return err
 	}
-	occupied, err := c.to.conn.Occupied(ctx, present)
+	occupied, err := c.to.conn.Occupied(ctx, present, false)
 	var full, kept []string
 	for _, table := range present {
 		if kept = append(kept, table.String()); occupied[table.ID] {

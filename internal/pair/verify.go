@@ -301,6 +301,7 @@ func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*chang
 		return nil, err
 	}
 	moved := map[uint32]bool{}
+	at.source.AsOwners, at.target.AsOwners = v.from.end != nil, true
 	comparison := reconcile.Comparison{Source: at.source, Target: at.target, Workers: v.Workers, Progress: v.Progress}
 	err = comparison.Run(ctx, pairs, func(d reconcile.Difference) (err error) {
 		difference := TableDifference{Table: d.Source.String(), AtLeast: d.Incomplete, id: d.Source.ID}

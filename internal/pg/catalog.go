@@ -121,17 +121,24 @@ func (c *Conn) Allowed(ctx context.Context, sql string) (bool, error) {
 	return err == nil, err
 }
 
-// Occupied returns those of the tables whose namesakes in this database have rows.
-func (c *Conn) Occupied(ctx context.Context, tables []*change.Table) (map[uint32]bool, error) {
+// Occupied returns those of the tables whose namesakes in this database have rows. Those that are members of a pipeline
+// are read as their owners.
+func (c *Conn) Occupied(ctx context.Context, tables []*change.Table, members bool) (map[uint32]bool, error) {
 	sized, err := Values[int](ctx, c, `SELECT n - 1 FROM unnest($1::text[]) WITH ORDINALITY AS t(name, n), pg_class c
 		WHERE c.oid = to_regclass(name) AND CASE WHEN relkind = 'r' THEN pg_relation_size(c.oid) > 0 END`, QuotedNames(tables))
 	occupied := map[uint32]bool{}
 	for _, i := range sized {
-		results, err := c.PgConn().Exec(ctx, "SELECT FROM ONLY "+tables[i].Quoted()+" LIMIT 1").ReadAll()
+		query := "SELECT FROM ONLY " + tables[i].Quoted() + " LIMIT 1"
+		var rows int64
+		if members {
+			rows, err = c.AsOwner(ctx, tables[i].FullName(), query)
+		} else {
+			rows, err = Value[int64](ctx, c, "SELECT count(*) FROM ("+query+") one")
+		}
 		if err != nil {
 			return nil, err
 		}
-		occupied[tables[i].ID] = results[0].CommandTag.RowsAffected() > 0
+		occupied[tables[i].ID] = rows > 0
 	}
 	return occupied, err
 }

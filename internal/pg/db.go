@@ -166,8 +166,9 @@ type Conn struct {
 	DB    DB
 	Major int
 
-	socket  *socket
-	address string // which of the URL's hosts answered
+	admitted map[string]bool // by role; see admit
+	socket   *socket
+	address  string // which of the URL's hosts answered
 }
 
 // Connect opens a connection that notices by itself when the server has stopped hearing it.

@@ -18,6 +18,8 @@ import (
 type Snapshot struct {
 	DB   DB // connections made from it give way too
 	Name string
+	// AsOwners makes Planned use lockstep.run_as, which the database must have.
+	AsOwners bool
 
 	stop func()
 	mu   sync.Mutex
@@ -106,7 +108,13 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 		if err != nil {
 			return err
 		}
-		if err = s.begin(ctx, conn, table); err == nil {
+		if table != nil && s.AsOwners {
+			err = conn.admit(ctx, table.Owner)
+		}
+		if err == nil {
+			err = s.begin(ctx, conn, table)
+		}
+		if err == nil {
 			err = work(conn)
 		}
 		if conn.Run(ctx, "ROLLBACK") == nil {
@@ -140,23 +148,19 @@ func (s *Snapshot) take(ctx context.Context) (*Conn, error) {
 func (s *Snapshot) begin(ctx context.Context, conn *Conn, table *change.Table) error {
 	sql := "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT " + Literal(s.Name)
 	if table != nil {
-		sql += fmt.Sprintf("; SELECT %s FROM ONLY %s LIMIT 0; SELECT pg_relation_filenode(%s)",
-			ColumnList(table.Columns), table.Quoted(), Literal(table.Quoted()))
+		sql += fmt.Sprintf("; LOCK ONLY %s IN ACCESS SHARE MODE; SELECT pg_relation_filenode(%s)", table.Quoted(), Literal(table.Quoted()))
 	}
+	results, err := conn.PgConn().Exec(ctx, sql).ReadAll()
 	same := true
-	results := conn.PgConn().Exec(ctx, sql)
-	for i := 0; results.NextResult(); i++ {
-		switch result := results.ResultReader(); {
-		case i == 2:
-			same = slices.EqualFunc(result.FieldDescriptions(), table.Columns, func(now pgconn.FieldDescription, then change.Column) bool {
-				return now.TableAttributeNumber == uint16(then.Number)
+	if err == nil && table != nil {
+		var now *pgconn.StatementDescription // described but never planned; see Planned
+		now, err = conn.PgConn().Prepare(ctx, "", "SELECT "+ColumnList(table.Columns)+" FROM ONLY "+table.Quoted(), nil)
+		same = err == nil && string(results[3].Rows[0][0]) == strconv.FormatUint(uint64(table.File), 10) &&
+			slices.EqualFunc(now.Fields, table.Columns, func(f pgconn.FieldDescription, c change.Column) bool {
+				return f.TableAttributeNumber == uint16(c.Number)
 			})
-		case i == 3 && result.NextRow():
-			same = same && string(result.Values()[0]) == strconv.FormatUint(uint64(table.File), 10)
-		}
-		_, _ = results.ResultReader().Close() // an error shows in results
 	}
-	switch err := results.Close(); {
+	switch {
 	case Is(err, InvalidParameter, UndefinedObject, NotInPrerequisite):
 		return fmt.Errorf("the snapshot on the %s has ended: %w", s.DB.Role, ErrRetry)
 	case Is(err, UndefinedTable, UndefinedColumn, UnknownSchema), err == nil && !same:

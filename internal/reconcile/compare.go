@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math/bits"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/jackc/pgx/v5"
@@ -91,15 +92,14 @@ func (c Comparison) Run(ctx context.Context, pairs []Pair, each func(Difference)
 	var mu sync.Mutex
 	var done int64
 	err = c.scan(ctx, tables, chunksPerTable, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		var rows, sum int64
-		err := conn.QueryRow(ctx, fmt.Sprintf("SELECT count(*), coalesce(mod(sum(%s), %d), 0)::bigint%s",
-			t.hash(end == source), modulus, t.rows(end, chunk)), pgx.QueryExecModeExec).Scan(&rows, &sum)
+		sums, err := rowsFrom[struct{ Rows, Sum int64 }](ctx, conn, t.Pair, end,
+			fmt.Sprintf("SELECT count(*), coalesce(mod(sum(%s), %d), 0)::bigint%s", t.hash(end == source), modulus, t.rows(end, chunk)))
 		if err != nil {
 			return err
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		t.total.add(end, rows, sum)
+		t.total.add(end, sums[0].Rows, sums[0].Sum)
 		if done += chunk.Bytes; c.Progress != nil {
 			c.Progress(done, total)
 		}
@@ -126,6 +126,15 @@ func (c Comparison) Run(ctx context.Context, pairs []Pair, each func(Difference)
 func (c Comparison) snapshot(end int) *pg.Snapshot { return [2]*pg.Snapshot{c.Source, c.Target}[end] }
 func (p Pair) table(end int) *change.Table         { return [2]*change.Table{p.Source, p.Target}[end] }
 func (p Pair) rows(end int, chunk Chunk) string    { return rowsOf(p.table(end), chunk.Where()) }
+
+// rowsFrom runs a query on one end's table, inside ReadTable.
+func rowsFrom[T any](ctx context.Context, conn *pg.Conn, p Pair, end int, query string) ([]T, error) {
+	query, err := conn.Planned(ctx, p.table(end), query, end == target)
+	if err != nil {
+		return nil, err
+	}
+	return pg.Rows[T](ctx, conn, query, pgx.QueryExecModeExec)
+}
 
 func (c Comparison) measure(ctx context.Context, pairs []Pair) (tables []*compared, bytes int64, err error) {
 	var shapes [2][]*change.Table
@@ -197,10 +206,10 @@ func (b buckets) rows() (rows int64) {
 	return rows
 }
 
-// hashes returns a subquery for the rows of a chunk that are in the buckets given as $1.
-func (t *compared) hashes(end int, chunk Chunk, bits int) string {
-	return fmt.Sprintf("(SELECT %s, ctid%s OFFSET 0) AS hashes(hash, tid) WHERE hash & %d = ANY ($1::bigint[])",
-		t.hash(end == source), t.rows(end, chunk), int64(1)<<bits-1)
+// hashes returns a subquery for the rows of a chunk that are in these buckets.
+func (t *compared) hashes(end int, chunk Chunk, bits int, keys []int64) string {
+	return fmt.Sprintf("(SELECT %s, ctid%s OFFSET 0) AS hashes(hash, tid) WHERE hash & %d = ANY ('{%s}'::bigint[])",
+		t.hash(end == source), t.rows(end, chunk), int64(1)<<bits-1, strings.ReplaceAll(strings.Trim(fmt.Sprint(keys), "[]"), " ", ","))
 }
 
 func (c Comparison) narrow(ctx context.Context, t *compared, d *Difference) error {
@@ -238,8 +247,8 @@ func (c Comparison) split(ctx context.Context, t *compared, b buckets, more int)
 	finer := buckets{bits: b.bits + more, tallies: map[int64]tally{}}
 	keys := slices.Collect(maps.Keys(b.tallies))
 	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		sums, err := pg.Rows[struct{ Key, Rows, Sum int64 }](ctx, conn, fmt.Sprintf("SELECT hash & %d, count(*), mod(sum(hash), %d)::bigint FROM %s GROUP BY 1",
-			int64(1)<<finer.bits-1, modulus, t.hashes(end, chunk, b.bits)), pgx.QueryExecModeDescribeExec, keys)
+		sums, err := rowsFrom[struct{ Key, Rows, Sum int64 }](ctx, conn, t.Pair, end, fmt.Sprintf("SELECT hash & %d, count(*), mod(sum(hash), %d)::bigint FROM %s GROUP BY 1",
+			int64(1)<<finer.bits-1, modulus, t.hashes(end, chunk, b.bits, keys)))
 		if err != nil {
 			return err
 		}
@@ -265,7 +274,7 @@ type hashedRow struct {
 func (c Comparison) list(ctx context.Context, t *compared, bits int, keys []int64, d *Difference) error {
 	var rows [2][]hashedRow
 	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		found, err := pg.Rows[hashedRow](ctx, conn, "SELECT hash, tid FROM "+t.hashes(end, chunk, bits), pgx.QueryExecModeDescribeExec, keys)
+		found, err := rowsFrom[hashedRow](ctx, conn, t.Pair, end, "SELECT hash, tid FROM "+t.hashes(end, chunk, bits, keys))
 		if err != nil {
 			return err
 		}

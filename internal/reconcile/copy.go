@@ -101,12 +101,12 @@ func (t throttle) Write(p []byte) (written int, err error) {
 func (p Pipe) Repair(ctx context.Context, target *pg.Conn, d Difference, also string) error {
 	return target.Atomically(ctx, func() error {
 		for tids := range slices.Chunk(d.Extra, tidsAtOnce) {
-			tag, err := target.Exec(ctx, "DELETE FROM ONLY "+d.Target.Quoted()+" WHERE ctid = ANY ($1) AND (SELECT pg_relation_filenode($2::oid)) = $3",
-				tids, d.Target.ID, d.Target.File)
+			deleted, err := target.AsOwner(ctx, d.Target.FullName(), fmt.Sprintf("DELETE FROM ONLY %s WHERE %s AND (SELECT pg_relation_filenode(%d)) = %d",
+				d.Target.Quoted(), among(tids), d.Target.ID, d.Target.File))
 			if err != nil {
 				return err
 			}
-			if tag.RowsAffected() != int64(len(tids)) {
+			if deleted != int64(len(tids)) {
 				return fmt.Errorf("%s changed on the target while it was being repaired: %w", d.Target, pg.ErrRetry)
 			}
 		}
@@ -119,7 +119,7 @@ func (p Pipe) Repair(ctx context.Context, target *pg.Conn, d Difference, also st
 	})
 }
 
-// among returns a condition for these rows. COPY takes no parameters.
+// among returns a condition for these rows. COPY and lockstep.run_as take no parameters.
 func among(tids []pgtype.TID) string {
 	items := make([]string, len(tids))
 	for i, tid := range tids {

@@ -88,8 +88,8 @@ func (c Comparison) keys(ctx context.Context, p Pair, end int, tids []pgtype.TID
 		key, label = pg.ColumnList(columns), "("+strings.Join(p.Source.Key, ", ")+")="
 	}
 	err = c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
-		rows, err = pg.Rows[keyed](ctx, conn, fmt.Sprintf("SELECT ctid, $2 || left(ROW(%s)::text, 200)%s ORDER BY ctid",
-			key, rowsOf(p.table(end), "ctid = ANY ($1)")), tids[:min(len(tids), explained)], label)
+		rows, err = rowsFrom[keyed](ctx, conn, p, end, fmt.Sprintf("SELECT ctid, %s || left(ROW(%s)::text, 200)%s ORDER BY ctid",
+			pg.Literal(label), key, rowsOf(p.table(end), among(tids[:min(len(tids), explained)]))))
 		return err
 	})
 	return rows, err
@@ -104,7 +104,11 @@ func (c Comparison) columns(ctx context.Context, p Pair, tids [2]pgtype.TID) (na
 			values[i] = "hash_array_extended(ARRAY[textsend(ROW(" + value + ")::text)], 0)"
 		}
 		err := c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
-			hashes[end], err = pg.Value[[]int64](ctx, conn, "SELECT ARRAY["+strings.Join(values, ", ")+"]::bigint[]"+rowsOf(p.table(end), "ctid = $1"), tids[end])
+			found, err := rowsFrom[struct{ Hashes []int64 }](ctx, conn, p, end,
+				"SELECT ARRAY["+strings.Join(values, ", ")+"]::bigint[]"+rowsOf(p.table(end), among(tids[end:end+1])))
+			if err == nil {
+				hashes[end] = found[0].Hashes
+			}
 			return err
 		})
 		if err != nil {

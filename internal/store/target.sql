@@ -60,6 +60,7 @@ DECLARE
     UNION ALL SELECT concat(indexprs, indpred) FROM pg_index WHERE indrelid = target
     UNION ALL SELECT adbin::text FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
       WHERE adrelid = target AND attgenerated <> ''
+    UNION ALL SELECT stxexprs::text FROM pg_statistic_ext WHERE stxrelid = target
     UNION ALL SELECT partexprs::text FROM pg_partitioned_table WHERE partrelid IN (SELECT relid FROM pg_partition_ancestors(target))
   ) AS expressions(tree));
   functions oid[] := ARRAY(

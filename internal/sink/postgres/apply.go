@@ -224,10 +224,15 @@ func (s *Sink) truncate(ctx context.Context, changes []change.Change) error {
 func empty(ctx context.Context, conn *pg.Conn, tables ...*change.Table) error {
 	names := pg.QuotedNames(tables)
 	err := conn.Atomically(ctx, func() error { return conn.Run(ctx, "TRUNCATE ONLY "+strings.Join(names, ", ONLY ")) })
-	if pg.Is(err, pg.FeatureNotSupported, pg.ObjectInUse) {
-		return conn.Run(ctx, "DELETE FROM ONLY "+strings.Join(names, "; DELETE FROM ONLY "))
+	if !pg.Is(err, pg.FeatureNotSupported, pg.ObjectInUse) {
+		return err
 	}
-	return err
+	for _, table := range tables {
+		if _, err := conn.AsOwner(ctx, table.FullName(), "DELETE FROM ONLY "+table.Quoted()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // shellWord quotes text for a command that a person will paste.

@@ -86,7 +86,7 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 	if err != nil {
 		return nil, err
 	}
-	occupied, err := l.conn.Occupied(ctx, shapes)
+	occupied, err := l.conn.Occupied(ctx, shapes, true)
 	if err != nil {
 		return nil, err
 	}
@@ -243,6 +243,7 @@ func (l *load) reconcile(ctx context.Context, tables []*filling) (again []*filli
 		return nil, err
 	}
 	defer target.Close()
+	l.source.AsOwners, target.AsOwners = true, true
 	byID := map[uint32]*filling{}
 	var shapes []*change.Table
 	for _, f := range tables {

@@ -8,6 +8,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/sqltext"
 	"lockstep/internal/store"
 )
 
@@ -40,6 +41,15 @@ func (x *indexer) add(ctx context.Context, b build) error {
 
 func (x *indexer) building(table *change.Table) bool {
 	return slices.ContainsFunc(x.pending, func(b build) bool { return b.Index.Table == table.ID })
+}
+
+// addsCode reports whether an index that is still to come on the table will run a user's code on its rows. In a
+// definition, only the table's name and what is not built in have a schema.
+func (x *indexer) addsCode(table *change.Table) bool {
+	return slices.ContainsFunc(x.pending, func(b build) bool {
+		dots := slices.DeleteFunc(sqltext.Parse(b.Index.Definition).Tokens, func(t sqltext.Token) bool { return !t.Is(".") })
+		return b.Index.Table == table.ID && len(dots) > 1
+	})
 }
 
 // next starts a build if none is running. The pending ones have all been committed.

@@ -117,7 +117,7 @@ func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
 	if err := store.Guard(ctx, l.conn, l.ID, strangers); err != nil {
 		return err
 	}
-	occupied, err := l.conn.Occupied(ctx, strangers)
+	occupied, err := l.conn.Occupied(ctx, strangers, false)
 	if err != nil {
 		return err
 	}

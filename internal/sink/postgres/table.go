@@ -62,6 +62,7 @@ func (s *Sink) prepare(ctx context.Context, changes []change.Change, text bool) 
 	}
 	descriptions, err := describe(ctx, s.conn, shapes)
 	for i := 0; i < len(layouts) && err == nil; i++ {
+		descriptions[i].RunsCode = descriptions[i].RunsCode || s.indexer.addsCode(shapes[i])
 		if !text && !descriptions[i].takesBinary(shapes[i]) {
 			return change.ErrNeedText
 		}
