@@ -78,7 +78,7 @@ func TestSourceUserGainsNothingOnTheTarget(t *testing.T) {
 		SELECT format('DROP TRIGGER %I ON plain', tgname) FROM pg_trigger WHERE tgrelid = 'plain'::regclass \gexec`)
 	p.Wait()
 	p.Must("verify")
-	p.Target.SQL("SET lockstep.writer = on; COPY app.measured_copied FROM stdin;\n77\n\\.") // COPY plans nothing
+	p.Target.SQL("SET lockstep.writer = on; COPY app.measured_copied FROM stdin;\n77\n\\.\n") // COPY plans nothing
 	says(t, p.Call("verify"), 1, "(id)=(77)")
 	p.Must("resync", "--yes")
 

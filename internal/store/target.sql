@@ -90,8 +90,10 @@ DECLARE
   changed bigint;
   writes bigint;
 BEGIN
-  -- Its owner's code may have altered the function since it was made.
-  IF NOT EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc(sandbox) AND prosecdef AND proowner = owner) THEN
+  -- Its owner's code may have altered the function since it was made, though not in a read-only transaction, whose
+  -- snapshot may also be older than the function.
+  IF NOT current_setting('transaction_read_only')::boolean
+     AND NOT EXISTS (SELECT FROM pg_proc WHERE oid = to_regproc(sandbox) AND prosecdef AND proowner = owner) THEN
     EXECUTE format('DROP FUNCTION IF EXISTS %s', sandbox);
     EXECUTE format($create$
       CREATE FUNCTION %s(statement text, settings jsonb, arguments text[]) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER AS $body$
