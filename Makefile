@@ -35,8 +35,8 @@ size:
 
 FUZZTIME ?= 30s
 fuzz:
-	for target in $$(go test ./internal/source/postgres -list '^Fuzz' | grep '^Fuzz'); do \
-		go test ./internal/source/postgres -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 10x || exit; done
+	$(with_postgres) for package in $$(go list ./internal/...); do for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
+		go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 100x || exit; done; done
 
 lint:
 	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }

@@ -40,7 +40,7 @@ func TestPrecedence(t *testing.T) {
 	want := Config{
 		Source: "postgres://app:hunter2@old/shop", Target: "postgres://new/shop", Name: "default",
 		Selection: Selection{Tables: []string{"c,d", `"E"`}},
-		Workers:   7, CopyRate: 2 << 20, WALBudget: 1 << 30, MaxPause: 10 * time.Second,
+		Workers:   7, CopyRate: 2 << 20, WALBudget: 1 << 30, MaxPause: 10 * time.Second, SpoolLimit: 100 << 30,
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v\nwant %+v", got, err, want)
@@ -68,7 +68,7 @@ max_pause: 500 ms
 			Tables: []string{"sales.*", `"Größe"`}, ExcludeTables: []string{"sales.log"},
 			Roles: map[string]string{"old": "new"},
 		},
-		Workers: 4, BeforeFence: "echo one\necho two", MaxPause: 500 * time.Millisecond,
+		Workers: 4, BeforeFence: "echo one\necho two", MaxPause: 500 * time.Millisecond, SpoolLimit: 100 << 30,
 	}
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(file)
 	if err != nil {
