@@ -11,9 +11,6 @@ END $$;
 CREATE TRIGGER lockstep_log BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON lockstep.log EXECUTE FUNCTION lockstep.refuse_forgery();
 ALTER TABLE lockstep.log ENABLE ALWAYS TRIGGER lockstep_log;
 
--- An event trigger of the user's that fires before Lockstep's runs its commands before the one that set it off has been
--- recorded. Their records wait here until then.
-CREATE TABLE lockstep.postponed (id bigint PRIMARY KEY, tag text NOT NULL, body text NOT NULL);
 CREATE TRIGGER lockstep_log BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON lockstep.postponed EXECUTE FUNCTION lockstep.refuse_forgery();
 ALTER TABLE lockstep.postponed ENABLE ALWAYS TRIGGER lockstep_log;
 
