@@ -11,6 +11,7 @@ const (
 	Update   Op = 'U'
 	Delete   Op = 'D'
 	Truncate Op = 'T'
+	Message  Op = 'M' // only if the Request asked for Events
 )
 
 // Layout says what the values of a Row are. A new one is made whenever the table's shape changes, so a sink may use
@@ -38,6 +39,15 @@ type Change struct {
 	// line. Unless the layout is Full, only its identity fields mean anything.
 	Old Row
 	New Row
+	// These are set only if the Request asked for Events.
+	LSN     LSN
+	Message *LogicalMessage // in place of a layout and rows
+}
+
+// LogicalMessage is what pg_logical_emit_message wrote. One that is not transactional has a Transaction with no ID.
+type LogicalMessage struct {
+	Prefix  string
+	Content []byte
 }
 
 // Transaction is a committed source transaction.
@@ -45,6 +55,10 @@ type Transaction struct {
 	ID     uint32
 	Commit LSN // where its commit record starts: orders transactions, and names one to skip
 	Time   time.Time
+	// These are set only if the Request asked for Events.
+	Begin, End LSN    // End is zero until the commit has arrived
+	Origin     string // of a transaction that was itself replicated
+	OriginLSN  LSN
 }
 
 // Batch is a run of the stream: every change, in commit order, then at most one schema change.

@@ -34,6 +34,7 @@ type Request struct {
 	Until  LSN      // zero for no end
 	Tables []*Table // as they were at From; changes to others are left out
 	Text   bool     // values in text form
+	Events bool     // logical messages too, and where each change is in the WAL
 }
 
 // Stream is an open connection to a Source.

@@ -1,0 +1,263 @@
+package debezium
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"lockstep/internal/change"
+)
+
+// Version is the Debezium whose format this is.
+const Version = "3.7.1.Final"
+
+// Place is where and when something happened on the source.
+type Place struct {
+	change.Transaction
+	LSN      change.LSN
+	Previous change.LSN // the end of the last transaction
+	Snapshot string     // for a row that was read and not changed: true, first, last and so on
+}
+
+// Encoder turns events into messages. It serves one goroutine.
+type Encoder struct {
+	*Options
+	Catalog *Catalog
+	Send    func(context.Context, Message) error
+	// Muted has events counted but not sent, for the part of a transaction that was sent before.
+	Muted bool
+
+	tables   map[uint32]*table
+	arena    arena
+	buffer   []byte
+	values   []change.Value
+	now      time.Time
+	warned   map[string]bool
+	constant struct{ version, connector, name, database, no value }
+	others   otherSchemas
+	tally    tally
+}
+
+// NewEncoder returns an encoder that hands its messages to send.
+func (o *Options) NewEncoder(catalog *Catalog, send func(context.Context, Message) error) *Encoder {
+	e := &Encoder{Options: o, Catalog: catalog, Send: send, tables: map[uint32]*table{}, warned: map[string]bool{}, others: newOtherSchemas()}
+	c := &e.constant
+	c.version, c.connector, c.name, c.database, c.no = text(Version), text("postgresql"), text(o.Prefix), text(catalog.Database), text("false")
+	return e
+}
+
+// Refresh takes a newer catalog.
+func (e *Encoder) Refresh(catalog *Catalog) {
+	e.Catalog = catalog
+	clear(e.tables)
+}
+
+// Change sends a changed row, a truncation, or if the place is in a snapshot, a row that was read.
+func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err error) {
+	e.arena.reset()
+	t := e.tables[c.Layout.Table.ID]
+	if t == nil || t.layout != c.Layout {
+		if t, err = e.describe(e.Catalog, c.Layout); err != nil {
+			return &change.Stop{Table: c.Layout.Table.String(), Position: at.Commit, Cause: "cannot send a table: " + err.Error(),
+				Remedy: "set include.unknown.datatypes=true, or choose another key with message.key.columns"}
+		}
+		e.tables[c.Layout.Table.ID] = t
+	}
+	if err = e.change(ctx, t, c, at); err != nil {
+		if stop, ok := errors.AsType[*change.Stop](err); ok && stop.Table == "" {
+			stop.Table, stop.Key, stop.Position = t.layout.Table.String(), t.keyText(c), at.Commit
+		}
+	}
+	return err
+}
+
+func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Place) error {
+	op := letters[c.Op]
+	if at.Snapshot != "" {
+		op = 'r'
+	}
+	if e.skipped[op] {
+		return nil
+	}
+	before, err := e.row(t, c.Old, true, value{})
+	if err != nil {
+		return err
+	}
+	after, err := e.row(t, c.New, false, before)
+	if err != nil {
+		return err
+	}
+	oldKey, newKey := datum{t.key, e.pick(before, t.keys)}, datum{t.key, e.pick(after, t.keys)}
+	before, after = e.pick(before, t.shown), e.pick(after, t.shown)
+	block, err := e.count(ctx, t.collection, at)
+	if err != nil {
+		return err
+	}
+	send := func(op byte, key datum, before, after value, headers ...Header) error {
+		v := e.arena.list(8)
+		e.now = time.Now()
+		copy(v.items, []value{before, after, e.source(at, t.schema, t.name), block, e.arena.keep(append(e.arena.bytes, op)),
+			integer(e.now.UnixMilli()), integer(e.now.UnixMicro()), integer(e.now.UnixNano())})
+		err := e.emit(ctx, record{t.topic, key, datum{t.envelope, v}, headers})
+		if err == nil && op == 'd' && e.tombstones && (key.schema != nil || !e.native) {
+			err = e.emit(ctx, record{topic: t.topic, key: key, headers: headers})
+		}
+		return err
+	}
+	switch {
+	case op == 't':
+		return send(op, datum{}, before, after)
+	case op == 'd' && !t.oldHasKey && e.strict:
+		return &change.Stop{Cause: "a deleted row has no key, because the table's replica identity lacks some of the key's columns",
+			Remedy: "choose the replica identity's columns with message.key.columns"}
+	case op == 'd':
+		return send(op, oldKey, before, after)
+	case op == 'u' && before.set && t.oldHasKey && !equal(oldKey.value, newKey.value):
+		if err := send('d', oldKey, before, value{}, headerOf("__debezium.newkey", newKey)); err != nil {
+			return err
+		}
+		if block, err = e.count(ctx, t.collection, at); err != nil {
+			return err
+		}
+		return send('c', newKey, value{}, after, headerOf("__debezium.oldkey", oldKey))
+	}
+	return send(op, newKey, before, after)
+}
+
+var letters = [256]byte{change.Insert: 'c', change.Update: 'u', change.Delete: 'd', change.Truncate: 't'}
+
+func equal(a, b value) bool {
+	return a.set == b.set && a.number == b.number && bytes.Equal(a.bytes, b.bytes) && slices.EqualFunc(a.items, b.items, equal)
+}
+
+// row returns a value for each of the table's columns.
+func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value, err error) {
+	if row == nil {
+		return v, nil
+	}
+	e.values, v = row.Values(e.values), e.arena.list(len(t.columns))
+	for i := range t.columns {
+		c, out := &t.columns[i], &v.items[i]
+		switch in := e.values[c.place]; {
+		case in.Unchanged() && before.set && c.identity:
+			*out = before.items[i]
+		case in.Unchanged():
+			if *out = c.unavailable; !out.set {
+				err = errors.New("it was left out of an update, and its type has no mark for that; set lockstep.toast=fetch")
+			}
+		case in.Null() || old && !c.identity:
+			*out = c.absent
+		default:
+			*out, err = c.parse(&e.arena, in.Bytes())
+		}
+		if err == nil {
+			continue
+		}
+		if e.strict {
+			return v, &change.Stop{Cause: fmt.Sprintf("cannot send the column %s: %v", c.name, err),
+				Remedy: "change that setting, leave the column out with column.exclude.list, or send such values as null with event.converting.failure.handling.mode=warn"}
+		}
+		if name := t.collection + "." + c.name; !e.warned[name] {
+			slog.Warn("values that cannot be converted are being sent as null", "column", name, "because", err)
+			e.warned[name] = true
+		}
+		*out, err = c.absent, nil
+	}
+	return v, nil
+}
+
+func (e *Encoder) pick(row value, columns []int) value {
+	if !row.set {
+		return row
+	}
+	v := e.arena.list(len(columns))
+	for i, c := range columns {
+		v.items[i] = row.items[c]
+	}
+	return v
+}
+
+// keyText names a row for people.
+func (t *table) keyText(c *change.Change) string {
+	row := c.New
+	if row == nil {
+		row = c.Old
+	}
+	var parts []string
+	for i := 0; row != nil && i < len(t.keys); i++ {
+		column := t.columns[t.keys[i]]
+		parts = append(parts, fmt.Sprintf("%s = %.200s", column.name, row.Values(nil)[column.place].Bytes()))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func sourceSchema() *schema {
+	snapshot := named(kindString, "io.debezium.data.Enum",
+		[2]string{"allowed", "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental"})
+	snapshot.optional, snapshot.fallback = true, text("false")
+	word, long := plain(kindString), optional(kindInt64)
+	return structOf("io.debezium.connector.postgresql.Source", 1, field{"version", word}, field{"connector", word}, field{"name", word},
+		field{"ts_ms", plain(kindInt64)}, field{"snapshot", snapshot}, field{"db", word}, field{"sequence", optional(kindString)},
+		field{"ts_us", long}, field{"ts_ns", long}, field{"schema", word}, field{"table", word}, field{"txId", long}, field{"lsn", long},
+		field{"xmin", long}, field{"origin", optional(kindString)}, field{"origin_lsn", long})
+}
+
+func (e *Encoder) source(at *Place, schema, table value) value {
+	a, c := &e.arena, &e.constant
+	sequence := append(a.bytes, "[null"...)
+	if at.Previous != 0 {
+		sequence = append(strconv.AppendUint(append(a.bytes, `["`...), uint64(at.Previous), 10), '"')
+	}
+	sequence = append(strconv.AppendUint(append(sequence, `,"`...), uint64(at.LSN), 10), `"]`...)
+	v := a.list(16)
+	copy(v.items, []value{c.version, c.connector, c.name, integer(at.Time.UnixMilli()), c.no, c.database, a.keep(sequence),
+		integer(at.Time.UnixMicro()), integer(at.Time.UnixNano()), schema, table, {set: at.ID != 0, number: int64(at.ID)}, integer(int64(at.LSN))})
+	if at.Snapshot != "" {
+		v.items[4] = a.keep(append(a.bytes, at.Snapshot...))
+	}
+	if at.Origin != "" {
+		v.items[14], v.items[15] = text(at.Origin), integer(int64(at.OriginLSN))
+	}
+	return v
+}
+
+// emit passes a record through the transforms and the converters.
+func (e *Encoder) emit(ctx context.Context, r record) (err error) {
+	if e.Muted {
+		return nil
+	}
+	if len(e.transforms) > 0 {
+		var kept bool
+		if r, kept, err = e.transform(r); !kept || err != nil {
+			return err
+		}
+	}
+	out := e.buffer[:0]
+	if r.key.schema != nil && r.key.set {
+		out, err = e.keys.convert(ctx, out, r.topic, r.key)
+	}
+	split := len(out)
+	if err == nil && r.value.set {
+		out, err = e.Options.values.convert(ctx, out, r.topic, r.value)
+	}
+	if err != nil {
+		return err
+	}
+	if cap(out) <= 1<<20 {
+		e.buffer, out = out, append([]byte{}, out...)
+	}
+	m := Message{Topic: r.topic, Headers: r.headers}
+	if r.key.schema != nil && r.key.set {
+		m.Key = out[:split:split]
+	}
+	if r.value.set {
+		m.Value = out[split:]
+	}
+	return e.Send(ctx, m)
+}

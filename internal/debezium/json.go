@@ -1,0 +1,248 @@
+package debezium
+
+import (
+	"bytes"
+	"context"
+	"encoding/base64"
+	"fmt"
+	"math"
+	"strconv"
+	"time"
+	"unicode/utf16"
+	"unicode/utf8"
+)
+
+// converter turns a key or a value into bytes.
+type converter interface {
+	convert(ctx context.Context, out []byte, topic string, d datum) ([]byte, error)
+}
+
+// jsonConverter writes what Kafka's JsonConverter does, byte for byte, since a key's bytes decide its partition.
+type jsonConverter struct {
+	schemas     bool
+	replaceNull bool // with the default
+	numeric     bool // decimals as numbers, not base64
+}
+
+func (c jsonConverter) convert(_ context.Context, out []byte, _ string, d datum) ([]byte, error) {
+	if !c.schemas {
+		return c.value(out, d.schema, &d.value), nil
+	}
+	if d.preamble == nil {
+		d.preamble = map[string][]byte{"": append(c.schema([]byte(`{"schema":`), d.schema, ""), `,"payload":`...)}
+	}
+	return append(c.value(append(out, d.preamble[""]...), d.schema, &d.value), '}'), nil
+}
+
+func (c jsonConverter) schema(out []byte, s *schema, member string) []byte {
+	out = append(out, `{"type":"`+kindNames[s.kind]+`"`...)
+	switch s.kind {
+	case kindArray:
+		out = c.schema(append(out, `,"items":`...), s.items, "")
+	case kindMap:
+		out = c.schema(append(out, `,"keys":{"type":"string","optional":false},"values":`...), s.items, "")
+	case kindStruct:
+		out = append(out, `,"fields":[`...)
+		for i, f := range s.fields {
+			out = c.schema(comma(out, i), f.schema, f.name)
+		}
+		out = append(out, ']')
+	}
+	out = strconv.AppendBool(append(out, `,"optional":`...), s.optional)
+	out = appendProperty(out, "name", s.name)
+	if s.version != 0 {
+		out = fmt.Appendf(out, `,"version":%d`, s.version)
+	}
+	out = appendParameters(appendProperty(out, "doc", s.doc), "parameters", s.parameters)
+	if s.fallback.set {
+		out = c.value(append(out, `,"default":`...), s, &s.fallback)
+	}
+	return append(appendProperty(out, "field", member), '}')
+}
+
+func (c jsonConverter) value(out []byte, s *schema, v *value) []byte {
+	if !v.set && s.fallback.set && (c.replaceNull || !s.optional) {
+		v = &s.fallback
+	}
+	if !v.set {
+		return append(out, "null"...)
+	}
+	switch s.kind {
+	case kindBoolean:
+		return strconv.AppendBool(out, v.number != 0)
+	case kindFloat, kindDouble:
+		if f := v.float(); math.IsNaN(f) || math.IsInf(f, 0) {
+			return append(appendFloat(append(out, '"'), f, s.kind), '"')
+		}
+		return appendFloat(out, v.float(), s.kind)
+	case kindString:
+		return appendQuoted(out, v.bytes)
+	case kindBytes:
+		if c.numeric && s.name == decimalName {
+			return appendDecimal(out, s, v.bytes)
+		}
+		return append(base64.StdEncoding.AppendEncode(append(out, '"'), v.bytes), '"')
+	case kindArray:
+		out = append(out, '[')
+		for i := range v.items {
+			out = c.value(comma(out, i), s.items, &v.items[i])
+		}
+		return append(out, ']')
+	case kindMap:
+		out = append(out, '{')
+		for i := 0; i < len(v.items); i += 2 {
+			out = c.value(append(appendQuoted(comma(out, i), v.items[i].bytes), ':'), s.items, &v.items[i+1])
+		}
+		return append(out, '}')
+	case kindStruct:
+		for i := len(s.quoted); i < len(s.fields); i++ {
+			s.quoted = append(s.quoted, append(appendQuoted(comma(nil, i), []byte(s.fields[i].name)), ':'))
+		}
+		out = append(out, '{')
+		for i := range s.fields {
+			out = c.value(append(out, s.quoted[i]...), s.fields[i].schema, &v.items[i])
+		}
+		return append(out, '}')
+	}
+	return strconv.AppendInt(out, v.number, 10)
+}
+
+func comma(out []byte, index int) []byte {
+	if index > 0 {
+		return append(out, ',')
+	}
+	return out
+}
+
+func appendProperty(out []byte, name, content string) []byte {
+	if content == "" {
+		return out
+	}
+	return appendQuoted(append(out, `,"`+name+`":`...), []byte(content))
+}
+
+func appendParameters(out []byte, name string, parameters [][2]string) []byte {
+	if len(parameters) == 0 {
+		return out
+	}
+	out = append(out, `,"`+name+`":{`...)
+	for i, p := range parameters {
+		out = appendQuoted(append(appendQuoted(comma(out, i), []byte(p[0])), ':'), []byte(p[1]))
+	}
+	return append(out, '}')
+}
+
+// special marks the bytes that may need an escape: from 0xf0 on, they start a character that Java holds as a pair.
+var special = func() (table [256]bool) {
+	for b := range table {
+		table[b] = b < ' ' || b == '"' || b == '\\' || b >= 0xf0
+	}
+	return table
+}()
+
+// appendQuoted escapes as Jackson does.
+func appendQuoted(out, s []byte) []byte {
+	out = append(out, '"')
+	start := 0
+	for i, b := range s {
+		if !special[b] {
+			continue
+		}
+		out, start = append(out, s[start:i]...), i+1
+		if short := bytes.IndexByte([]byte("\"\\\b\t\n\f\r"), b); short >= 0 {
+			out = append(out, '\\', `"\btnfr`[short])
+		} else if b < ' ' {
+			out = fmt.Appendf(out, `\u%04X`, b)
+		} else {
+			r, width := utf8.DecodeRune(s[i:])
+			high, low := utf16.EncodeRune(r)
+			out, start = fmt.Appendf(out, `\u%04X\u%04X`, high, low), i+width
+		}
+	}
+	return append(append(out, s[start:]...), '"')
+}
+
+// appendFloat writes as Java does.
+func appendFloat(out []byte, f float64, k kind) []byte {
+	bits := 64
+	if k == kindFloat {
+		bits = 32
+	}
+	switch size := math.Abs(f); {
+	case math.IsNaN(f):
+		return append(out, "NaN"...)
+	case math.IsInf(f, 1):
+		return append(out, "Infinity"...)
+	case math.IsInf(f, -1):
+		return append(out, "-Infinity"...)
+	case size == 0 || size >= 1e-3 && size < 1e7:
+		if out = strconv.AppendFloat(out, f, 'f', -1, bits); f == math.Trunc(f) {
+			out = append(out, ".0"...)
+		}
+		return out
+	}
+	digits, exponent, _ := bytes.Cut(strconv.AppendFloat(nil, f, 'E', -1, bits), []byte("E"))
+	if out = append(out, digits...); !bytes.ContainsRune(digits, '.') {
+		out = append(out, ".0"...)
+	}
+	power, _ := strconv.Atoi(string(exponent))
+	return strconv.AppendInt(append(out, 'E'), int64(power), 10)
+}
+
+// stringConverter writes what Kafka's StringConverter does: Java's toString.
+type stringConverter struct{}
+
+func (c stringConverter) convert(ctx context.Context, out []byte, _ string, d datum) (_ []byte, err error) {
+	switch {
+	case d.kind == kindStruct:
+		out = append(out, "Struct{"...)
+		written := 0
+		for i, f := range d.fields {
+			if member := d.value.items[i]; member.set && err == nil {
+				out, err = c.convert(ctx, append(comma(out, written), f.name+"="...), "", datum{f.schema, member})
+				written++
+			}
+		}
+		return append(out, '}'), err
+	case d.kind >= kindBytes && d.name != decimalName:
+		return nil, fmt.Errorf("the StringConverter has no useful form for %s", kindNames[d.kind])
+	}
+	return appendHeader(out, d.schema, d.value, false), nil
+}
+
+// headerOf gives a value the form of Kafka's SimpleHeaderConverter.
+func headerOf(name string, d datum) Header {
+	if !d.set {
+		return Header{Key: name}
+	}
+	return Header{name, appendHeader([]byte{}, d.schema, d.value, false)}
+}
+
+func appendHeader(out []byte, s *schema, v value, nested bool) []byte {
+	switch {
+	case !v.set:
+		return append(out, "null"...)
+	case s.name == decimalName:
+		return appendDecimal(out, s, v.bytes)
+	case s.name == dateName:
+		return time.Unix(v.number*secondsPerDay, 0).UTC().AppendFormat(out, time.DateOnly)
+	case s.name == timeName:
+		return time.UnixMilli(v.number).UTC().AppendFormat(out, "15:04:05.000Z")
+	case s.name == timestampName:
+		return time.UnixMilli(v.number).UTC().AppendFormat(out, "2006-01-02T15:04:05.000Z")
+	case s.kind == kindString && !nested:
+		return append(out, v.bytes...)
+	case s.kind == kindBytes && !nested:
+		return base64.StdEncoding.AppendEncode(out, v.bytes)
+	case s.kind == kindString:
+		escaped := bytes.ReplaceAll(bytes.ReplaceAll(v.bytes, []byte(`\`), []byte(`\\`)), []byte(`"`), []byte(`\"`))
+		return append(append(append(out, '"'), escaped...), '"')
+	case s.kind == kindStruct:
+		out = append(out, '{')
+		for i, f := range s.fields {
+			out = appendHeader(append(appendQuoted(comma(out, i), []byte(f.name)), ':'), f.schema, v.items[i], true)
+		}
+		return append(out, '}')
+	}
+	return jsonConverter{}.value(out, s, &v)
+}

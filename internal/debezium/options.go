@@ -1,0 +1,146 @@
+package debezium
+
+import (
+	"maps"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Options say what is sent, and in which form. They are not modified once read.
+type Options struct {
+	Prefix     string
+	Heartbeat  time.Duration // zero for none
+	FetchToast bool          // read from the source the values that PostgreSQL leaves out of updates
+
+	native                                        bool
+	schemas, tables, columns, prefixes            filter
+	keyColumns                                    []keyColumn
+	skipped                                       [256]bool // by the letter of the operation
+	decimals, times, binaries, intervals, hstores string
+	placeholder, transactionTopic, heartbeatTopic string
+	tombstones, transactions, schemaChanges       bool
+	includeUnknown, strict, replacesNull          bool
+	avroSchemas, avroFields                       bool
+	keys, values                                  converter
+	transforms                                    []step
+}
+
+type keyColumn struct{ table, column *regexp.Regexp }
+
+// The converters' classes.
+const (
+	jsonClass   = "org.apache.kafka.connect.json.JsonConverter"
+	stringClass = "org.apache.kafka.connect.storage.StringConverter"
+	avroClass   = "io.confluent.connect.avro.AvroConverter"
+)
+
+// ParseOptions reads Debezium's properties, and refuses any that it cannot honour. A native pipeline is one that was
+// not made from a connector's configuration: where Debezium's defaults lose data, it has others.
+func ParseOptions(prefix string, given map[string]string, native bool) (*Options, error) {
+	p := NewProperties(given)
+	o := &Options{Prefix: prefix, native: native}
+	if prefix == "" || topicName(prefix) != prefix {
+		p.Refuse("topic.prefix", "must be made of letters, digits, dots, dashes and underscores")
+	}
+	o.schemas, o.tables, o.columns, o.prefixes = p.filter("schema"), p.filter("table"), p.filter("column"), p.filter("message.prefix")
+	o.readTypes(p)
+	o.readEvents(p)
+	o.keys, o.values = o.readConverter(p, "key"), o.readConverter(p, "value")
+	adjustments := []string{"none", "avro"}
+	if native && !o.JSON() {
+		slices.Reverse(adjustments)
+	}
+	o.avroSchemas = p.Choice("schema.name.adjustment.mode", adjustments...) == "avro"
+	o.avroFields = p.Choice("field.name.adjustment.mode", adjustments...) == "avro"
+	o.readTransforms(p)
+	for _, name := range slices.Sorted(maps.Keys(p.Unread())) {
+		p.Refuse(name, "is not a property that Lockstep can honour")
+	}
+	return o, p.Err()
+}
+
+func (o *Options) readTypes(p *Properties) {
+	o.decimals = p.Choice("decimal.handling.mode", "precise", "string", "double")
+	o.times = p.Choice("time.precision.mode", "adaptive", "adaptive_time_microseconds", "connect")
+	o.binaries = p.Choice("binary.handling.mode", "bytes", "base64", "base64-url-safe", "hex")
+	o.intervals = p.Choice("interval.handling.mode", "numeric", "string")
+	o.hstores = p.Choice("hstore.handling.mode", "json", "map")
+	o.includeUnknown = p.Flag("include.unknown.datatypes", o.native)
+	o.placeholder = p.Text("unavailable.value.placeholder", "__debezium_unavailable_value")
+	o.FetchToast = p.Choice("lockstep.toast", "mark", "fetch") == "fetch"
+	failures := []string{"warn", "skip", "fail"}
+	if o.native {
+		slices.Reverse(failures)
+	}
+	o.strict = p.Choice("event.converting.failure.handling.mode", failures...) == "fail"
+}
+
+func (o *Options) readEvents(p *Properties) {
+	skipped := p.List("skipped.operations")
+	o.skipped['t'] = skipped == nil && !o.native
+	for _, op := range skipped {
+		if len(op) == 1 && strings.Contains("cudt", op) {
+			o.skipped[op[0]] = true
+		} else if op != "none" {
+			p.Refuse("skipped.operations", "can only list c, u, d and t, or be none")
+		}
+	}
+	o.tombstones = p.Flag("tombstones.on.delete", true)
+	o.transactions = p.Flag("provide.transaction.metadata", false)
+	o.schemaChanges = p.Flag("lockstep.schema.changes", o.native)
+	o.Heartbeat = time.Duration(p.Number("heartbeat.interval.ms", 0)) * time.Millisecond
+	o.transactionTopic = o.Prefix + "." + p.Text("topic.transaction", "transaction")
+	o.heartbeatTopic = p.Text("topic.heartbeat.prefix", "__debezium-heartbeat") + "." + o.Prefix
+	for entry := range strings.FieldsFuncSeq(p.Text("message.key.columns", ""), func(r rune) bool { return r == ';' }) {
+		table, columns, found := strings.Cut(strings.TrimSpace(entry), ":")
+		if !found {
+			p.Refuse("message.key.columns", "must be like schema.table:column,column;schema.table:column")
+		}
+		for column := range strings.SplitSeq(columns, ",") {
+			o.keyColumns = append(o.keyColumns, keyColumn{p.pattern("message.key.columns", "(?i)"+table), p.pattern("message.key.columns", "(?i)"+strings.TrimSpace(column))})
+		}
+	}
+}
+
+func (o *Options) readConverter(p *Properties, side string) converter {
+	name := side + ".converter"
+	short := map[string]string{"json": jsonClass, "string": stringClass, "avro": avroClass}
+	class := p.Text(name, jsonClass)
+	if short[class] != "" {
+		class = short[class]
+	}
+	p.Ignore(name + ".schemas.enable") // often left behind beside another converter
+	switch class {
+	case stringClass:
+		return stringConverter{}
+	case avroClass:
+		p.Choice(name+".basic.auth.credentials.source", "USER_INFO")
+		c := avroConverter{side: side, registry: strings.TrimSuffix(p.Required(name+".schema.registry.url"), "/"), credentials: p.Text(name+".basic.auth.user.info", ""),
+			lookUp: !p.Flag(name+".auto.register.schemas", true), replaceNull: !p.Flag(name+".ignore.default.for.nullables", o.native)}
+		if u, err := url.Parse(c.registry); c.registry != "" && (err != nil || u.User != nil || !strings.HasPrefix(u.Scheme, "http") || strings.Contains(c.registry, ",")) {
+			p.Refuse(name+".schema.registry.url", "must be one http:// or https:// URL, with any password in "+name+".basic.auth.user.info")
+		}
+		o.replacesNull = c.replaceNull
+		return c
+	case jsonClass:
+	default:
+		p.Refuse(name, "can only be "+jsonClass+", "+stringClass+" or "+avroClass)
+	}
+	o.replacesNull = p.Flag(name+".replace.null.with.default", !o.native)
+	return jsonConverter{schemas: p.Flag(name+".schemas.enable", true), replaceNull: o.replacesNull, numeric: p.Choice(name+".decimal.format", "BASE64", "NUMERIC") == "NUMERIC"}
+}
+
+// JSON reports whether both keys and values are JSON.
+func (o *Options) JSON() bool {
+	_, keys := o.keys.(jsonConverter)
+	_, values := o.values.(jsonConverter)
+	return keys && values
+}
+
+// Takes reports whether the lists of schemas and tables let a table through.
+func (o *Options) Takes(schema, table string) bool {
+	return o.schemas.takes(schema) && o.tables.takes(schema+"."+table)
+}

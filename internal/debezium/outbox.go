@@ -1,0 +1,173 @@
+package debezium
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"strings"
+)
+
+// readOutbox is the outbox EventRouter, which sends each inserted row's payload to the topic that the row names.
+func readOutbox(p *Properties, at string) transform {
+	id, key := p.Text(at+"table.field.event.id", "id"), p.Text(at+"table.field.event.key", "aggregateid")
+	payload, route := p.Text(at+"table.field.event.payload", "payload"), p.Text(at+"route.by.field", "aggregatetype")
+	pattern := p.pattern(at+"route.topic.regex", p.Text(at+"route.topic.regex", "(?<routedByValue>.*)"))
+	template := replacement(p.Text(at+"route.topic.replacement", "outbox.event.${routedByValue}"))
+	expand, tombstones := p.Flag(at+"table.expand.json.payload", false), p.Flag(at+"route.tombstone.on.empty.payload", false)
+	onUpdate := p.Choice(at+"table.op.invalid.behavior", "warn", "error", "fatal")
+	needed := []string{id, key, payload, route}
+	headers := [][2]string{{id, "id"}}
+	for _, item := range p.List(at + "table.fields.additional.placement") {
+		parts := strings.Split(item, ":")
+		if len(parts) < 2 || parts[1] != "header" {
+			p.Refuse(at+"table.fields.additional.placement", "can only place fields in headers")
+		}
+		needed, headers = append(needed, parts[0]), append(headers, [2]string{parts[0], append(parts, parts[0])[min(2, len(parts))]})
+	}
+	return func(r *record) (bool, error) {
+		if !r.value.isEnvelope() {
+			return r.value.set, nil
+		}
+		switch op := string(r.value.member("op").bytes); {
+		case op == "u" && onUpdate == "fatal":
+			return false, errors.New("a row of the outbox was updated")
+		case op == "u":
+			slog.Warn("passing over an update to the outbox", "topic", r.topic)
+			fallthrough
+		case op == "d" || op == "t":
+			return false, nil
+		}
+		row := r.value.member("after")
+		for _, name := range needed {
+			if row.index(name) < 0 {
+				return false, fmt.Errorf("the table has no column %s", name)
+			}
+		}
+		for _, h := range headers {
+			r.headers = append(r.headers, headerOf(h[1], row.member(h[0])))
+		}
+		r.topic = pattern.ReplaceAllString(string(headerOf("", row.member(route)).Value), template)
+		r.key, r.value = row.member(key), row.member(payload)
+		r.key.schema = r.key.derive("key", func(*schema) {}) // a schema remembers how one converter writes it
+		if tombstones && r.value.kind == kindString && len(r.value.bytes) == 0 {
+			r.value = datum{}
+		} else if expand && json.Valid(r.value.bytes) {
+			r.value = expanded(r.value, payload)
+		}
+		return true, nil
+	}
+}
+
+// expanded turns JSON text into a struct whose schema is guessed from it.
+func expanded(payload datum, name string) datum {
+	decoder := json.NewDecoder(bytes.NewReader(payload.bytes))
+	decoder.UseNumber()
+	d := expandNext(decoder, name)
+	if d.schema == nil || d.kind != kindStruct && d.kind != kindArray {
+		return payload
+	}
+	// Rows with the same guess share a schema, so that it is registered only once.
+	d.schema = payload.derive(string(jsonConverter{}.schema(nil, d.schema, "")), func(s *schema) { *s = *d.schema })
+	return d
+}
+
+// expandNext reads one value of valid JSON. Nulls have no schema, and are left out of structs.
+func expandNext(decoder *json.Decoder, name string) datum {
+	token, _ := decoder.Token()
+	switch token := token.(type) {
+	case string:
+		return datum{optional(kindString), text(token)}
+	case bool:
+		return datum{optional(kindBoolean), boolean(token)}
+	case json.Number:
+		if n, err := token.Int64(); err == nil && n >= math.MinInt32 && n <= math.MaxInt32 {
+			return datum{optional(kindInt32), integer(n)}
+		} else if err == nil {
+			return datum{optional(kindInt64), integer(n)}
+		}
+		f, _ := token.Float64()
+		return datum{optional(kindDouble), float(f)}
+	case json.Delim:
+		defer func() { _, _ = decoder.Token() }()
+		if token == '[' {
+			return expandArray(decoder, name)
+		}
+		d := datum{structOf(name, 0).orNull(), list()}
+		for decoder.More() {
+			key, _ := decoder.Token()
+			if member := expandNext(decoder, fmt.Sprint(name, ".", key)); member.schema != nil {
+				d.fields, d.value.items = append(d.fields, field{fmt.Sprint(key), member.schema}), append(d.value.items, member.value)
+			}
+		}
+		return d
+	}
+	return datum{}
+}
+
+func expandArray(decoder *json.Decoder, name string) datum {
+	var members []datum
+	var of *schema
+	for decoder.More() {
+		members = append(members, expandNext(decoder, name))
+		of = widen(of, members[len(members)-1].schema)
+	}
+	if of == nil {
+		of = optional(kindString)
+	}
+	d := datum{arrayOf(of).orNull(), list()}
+	for _, member := range members {
+		d.value.items = append(d.value.items, fit(member, of))
+	}
+	return d
+}
+
+func (k kind) number() bool { return k >= kindInt16 && k <= kindDouble }
+
+// widen returns a schema that holds the values of both. Text holds anything.
+func widen(a, b *schema) *schema {
+	switch {
+	case a == nil:
+		return b
+	case b == nil:
+		return a
+	case a.kind.number() && b.kind.number():
+		return optional(max(a.kind, b.kind))
+	case a.kind != b.kind:
+		return optional(kindString)
+	}
+	wide := a.clone()
+	wide.items = widen(a.items, b.items)
+	for _, f := range b.fields {
+		if i := wide.index(f.name); i >= 0 {
+			wide.fields[i].schema = widen(wide.fields[i].schema, f.schema)
+		} else {
+			wide.fields = append(wide.fields, f)
+		}
+	}
+	return wide
+}
+
+// fit gives a value the form of a wider schema.
+func fit(d datum, wide *schema) value {
+	switch {
+	case !d.set:
+		return value{}
+	case wide.kind == kindString && d.kind != kindString:
+		return raw(jsonConverter{}.value(nil, d.schema, &d.value))
+	case wide.kind == kindDouble && d.kind != kindDouble:
+		return float(float64(d.number))
+	case wide.kind < kindArray:
+		return d.value
+	}
+	v := list()
+	for _, f := range wide.fields {
+		v.items = append(v.items, fit(d.member(f.name), f.schema))
+	}
+	for i := 0; wide.kind == kindArray && i < len(d.value.items); i++ {
+		v.items = append(v.items, fit(datum{d.schema.items, d.value.items[i]}, wide.items))
+	}
+	return v
+}

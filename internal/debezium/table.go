@@ -1,0 +1,226 @@
+package debezium
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pg"
+)
+
+// Catalog is what the format needs to know of a database, besides the shapes of its tables.
+type Catalog struct {
+	Database string
+	Types    map[uint32]Type
+	Uniques  map[uint32][]string // a unique index of each table that has no primary key
+}
+
+// Type is a row of pg_type.
+type Type struct {
+	Name     string
+	Element  uint32 // of an array
+	Base     uint32 // of a domain
+	Modifier int32
+	Enum     bool
+	Labels   []string
+}
+
+// ReadCatalog reads it as it is now.
+func ReadCatalog(ctx context.Context, conn *pg.Conn) (*Catalog, error) {
+	return pg.Value[*Catalog](ctx, conn, `SELECT json_build_object('database', current_database(),
+		'types', (SELECT json_object_agg(t.oid, json_build_object('name', t.typname, 'base', t.typbasetype::bigint, 'modifier', t.typtypmod,
+				'element', CASE WHEN e.typarray = t.oid THEN e.oid::bigint END, 'enum', t.typtype = 'e',
+				'labels', CASE WHEN t.typtype = 'e' THEN ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END))
+			FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem WHERE t.typrelid = 0 AND coalesce(e.typrelid, 0) = 0),
+		'uniques', (SELECT json_object_agg(indrelid, names) FROM (
+			SELECT DISTINCT ON (indrelid) indrelid, ARRAY(SELECT attname FROM generate_series(0, indnkeyatts - 1) n, pg_attribute
+				WHERE attrelid = indrelid AND attnum = indkey[n] ORDER BY n) AS names
+			FROM pg_index i JOIN pg_class c ON c.oid = indexrelid WHERE indrelid >= 16384 AND indisunique AND indisvalid AND indexprs IS NULL
+				AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = i.indrelid AND indisprimary) ORDER BY indrelid, relname) first))`)
+}
+
+// table is how the rows of one layout are written.
+type table struct {
+	layout        *change.Layout
+	topic         string
+	collection    string // schema.table, without quotes
+	schema, name  value
+	key, envelope *schema // key is nil if there is none
+	columns       []column
+	keys          []int // indexes into columns
+	shown         []int // those in the value
+	oldHasKey     bool
+}
+
+type column struct {
+	mapping
+	name        string
+	place       int  // in a row
+	identity    bool // it is in old rows
+	absent      value
+	unavailable value
+}
+
+func (o *Options) describe(catalog *Catalog, layout *change.Layout) (*table, error) {
+	source := layout.Table
+	t := &table{layout: layout, collection: source.Schema + "." + source.Name, schema: text(source.Schema), name: text(source.Name), oldHasKey: true}
+	t.topic = topicName(o.Prefix + "." + t.collection)
+	keyNames := o.keyOf(catalog, source)
+	row := structOf(o.adjustSchema(t.topic+".Value"), 0)
+	row.optional = true
+	for place, f := range layout.Fields {
+		shown := o.columns.takes(t.collection + "." + f.Name)
+		m, known := o.mapType(catalog, f.TypeID, f.Modifier)
+		if !known {
+			m = o.unknown()
+		}
+		if !known && !o.includeUnknown || !shown && !slices.Contains(keyNames, f.Name) {
+			continue
+		}
+		c := column{mapping: m, name: f.Name, place: place, identity: f.Identity || layout.Full}
+		c.optional = true
+		if shape := source.Column(f.Name); shape != nil {
+			// A consumer's converter would put the default in place of NULL.
+			if c.optional = !shape.NotNull; shape.Generated == "" && (shape.NotNull || !o.native) {
+				c.fallback = m.defaultOf(shape.Default)
+			}
+		}
+		if !c.optional && !c.fallback.set {
+			c.absent = m.zero()
+		} else if !c.optional {
+			c.absent = c.fallback
+		}
+		c.unavailable = o.unavailable(m.schema, catalog.Types[f.TypeID].Name)
+		if shown {
+			t.shown, row.fields = append(t.shown, len(t.columns)), append(row.fields, field{o.adjustField(f.Name), m.schema})
+		}
+		t.columns = append(t.columns, c)
+	}
+	for _, name := range keyNames {
+		i := slices.IndexFunc(t.columns, func(c column) bool { return c.name == name })
+		if i < 0 {
+			return nil, errors.New("its key column " + name + " is not published, or has a type that is left out")
+		}
+		if t.key == nil {
+			t.key = structOf(o.adjustSchema(t.topic+".Key"), 0)
+		}
+		t.keys, t.key.fields = append(t.keys, i), append(t.key.fields, field{o.adjustField(name), t.columns[i].schema})
+		t.oldHasKey = t.oldHasKey && t.columns[i].identity
+	}
+	t.envelope = structOf(o.adjustSchema(t.topic+".Envelope"), 2, field{"before", row}, field{"after", row},
+		field{"source", sourceSchema()}, field{"transaction", blockSchema()}, field{"op", plain(kindString)},
+		field{"ts_ms", optional(kindInt64)}, field{"ts_us", optional(kindInt64)}, field{"ts_ns", optional(kindInt64)})
+	return t, nil
+}
+
+func (o *Options) keyOf(catalog *Catalog, t *change.Table) (names []string) {
+	for _, custom := range o.keyColumns {
+		for _, c := range t.Columns {
+			if custom.table.MatchString(t.Schema+"."+t.Name) && custom.column.MatchString(c.Name) && !slices.Contains(names, c.Name) {
+				names = append(names, c.Name)
+			}
+		}
+	}
+	if names == nil {
+		names = t.Key
+	}
+	if unique := catalog.Uniques[t.ID]; names == nil && !slices.ContainsFunc(unique, func(name string) bool { return t.Column(name) == nil }) {
+		return unique
+	}
+	return names
+}
+
+var (
+	literalDefault  = regexp.MustCompile(`(?s)^(?:'((?:[^']|'')*)'::[^']+|(-?[\d.]+|true|false))$`)
+	functionDefault = regexp.MustCompile(`^(\(?[\w.]+\(|CURRENT_(TIMESTAMP|TIME|DATE)\b)`)
+)
+
+// defaultOf gives a constant as it is, and a function's result as a blank.
+func (m mapping) defaultOf(expression string) value {
+	literal := literalDefault.FindStringSubmatch(expression)
+	content := strings.TrimPrefix(m.blank, empty)
+	switch {
+	case m.blank == "" || m.kind == kindStruct:
+		return value{}
+	case literal != nil:
+		content = strings.ReplaceAll(literal[1], "''", "'") + literal[2]
+	case !functionDefault.MatchString(expression):
+		return value{}
+	}
+	v, err := m.parse(&arena{}, []byte(content))
+	v.set = err == nil
+	return v
+}
+
+// Losses says what these options will lose of some tables.
+func (o *Options) Losses(catalog *Catalog, tables []*change.Table) (losses []string) {
+	if o.skipped['t'] {
+		losses = append(losses, "TRUNCATE is not sent; set skipped.operations=none")
+	}
+	var omitted, decimals, defaulted []string
+	for _, t := range tables {
+		for _, c := range t.Columns {
+			name := t.Schema + "." + t.Name + "." + c.Name
+			m, known := o.mapType(catalog, c.TypeID, c.Modifier)
+			switch {
+			case !o.columns.takes(name) || !known && o.includeUnknown:
+			case !known:
+				omitted = append(omitted, name)
+			case !c.NotNull && o.replacesNull && !o.native && m.defaultOf(c.Default).set:
+				defaulted = append(defaulted, name)
+			}
+			if known && strings.HasPrefix(c.Type, "numeric") && o.decimals == "precise" && !o.strict {
+				decimals = append(decimals, name)
+			}
+		}
+	}
+	for i, columns := range [][]string{omitted, decimals, defaulted} {
+		if len(columns) > 10 {
+			columns = append(columns[:10], fmt.Sprintf("and %d more", len(columns)-10))
+		}
+		if len(columns) > 0 {
+			losses = append(losses, fmt.Sprintf([]string{
+				"columns of unknown types are left out (%s); set include.unknown.datatypes=true",
+				"NaN and infinity are sent as null (%s); set decimal.handling.mode=string",
+				"NULL is sent as the column's default (%s); set value.converter.replace.null.with.default=false",
+			}[i], strings.Join(columns, ", ")))
+		}
+	}
+	return losses
+}
+
+var (
+	notInTopic = regexp.MustCompile(`[^A-Za-z0-9._-]`)
+	notInAvro  = regexp.MustCompile(`\W`)
+)
+
+func topicName(name string) string {
+	name = notInTopic.ReplaceAllString(name, "_")
+	return name[:min(len(name), 249)]
+}
+
+func avroName(name string) string {
+	if name = notInAvro.ReplaceAllString(name, "_"); name != "" && name[0] <= '9' {
+		return "_" + name
+	}
+	return name
+}
+
+func (o *Options) adjustField(name string) string {
+	if o.avroFields {
+		return avroName(name)
+	}
+	return name
+}
+
+func (o *Options) adjustSchema(name string) string {
+	parts := strings.Split(name, ".")
+	for i := 0; o.avroSchemas && i < len(parts); i++ {
+		parts[i] = avroName(parts[i])
+	}
+	return strings.Join(parts, ".")
+}
