@@ -37,7 +37,6 @@ type Encoder struct {
 	arena    arena
 	buffer   []byte
 	values   []change.Value
-	now      time.Time
 	warned   map[string]bool
 	constant struct{ version, connector, name, database, no value }
 	others   otherSchemas
@@ -63,26 +62,34 @@ func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err 
 	e.arena.reset()
 	t := e.tables[c.Layout.Table.ID]
 	if t == nil || t.layout != c.Layout {
-		if t, err = e.describe(e.Catalog, c.Layout); err != nil {
+		if t, err = e.describe(e.Catalog, c.Layout, nil); err != nil {
 			return &change.Stop{Table: c.Layout.Table.String(), Position: at.Commit, Cause: "cannot send a table: " + err.Error(),
 				Remedy: "set include.unknown.datatypes=true, or choose another key with message.key.columns"}
 		}
 		e.tables[c.Layout.Table.ID] = t
 	}
-	if err = e.change(ctx, t, c, at); err != nil {
-		if stop, ok := errors.AsType[*change.Stop](err); ok && stop.Table == "" {
-			stop.Table, stop.Key, stop.Position = t.layout.Table.String(), t.keyText(c), at.Commit
-		}
+	err = e.change(ctx, t, c, at)
+	if column, ok := errors.AsType[nullError](err); ok {
+		e.tables[c.Layout.Table.ID], _ = e.describe(e.Catalog, c.Layout, append(t.nullable, string(column)))
+		return e.Change(ctx, c, at)
+	}
+	if stop, ok := errors.AsType[*change.Stop](err); ok && stop.Table == "" {
+		stop.Table, stop.Key, stop.Position = t.layout.Table.String(), t.keyText(c), at.Commit
 	}
 	return err
 }
+
+// nullError names a NOT NULL column that holds NULL, in a row that is older than the constraint.
+type nullError string
+
+func (n nullError) Error() string { return string(n) + " is NULL" }
 
 func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Place) error {
 	op := letters[c.Op]
 	if at.Snapshot != "" {
 		op = 'r'
 	}
-	if e.skipped[op] {
+	if e.skipped[op] || t.envelope == nil {
 		return nil
 	}
 	before, err := e.row(t, c.Old, true, value{})
@@ -100,10 +107,18 @@ func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Pl
 		return err
 	}
 	send := func(op byte, key datum, before, after value, headers ...Header) error {
+		if headers == nil {
+			headers = e.context
+		} else {
+			headers = append(headers, e.context...)
+		}
 		v := e.arena.list(8)
-		e.now = time.Now()
+		now := time.Now()
 		copy(v.items, []value{before, after, e.source(at, t.schema, t.name), block, e.arena.keep(append(e.arena.bytes, op)),
-			integer(e.now.UnixMilli()), integer(e.now.UnixMicro()), integer(e.now.UnixNano())})
+			integer(now.UnixMilli()), integer(now.UnixMicro()), integer(now.UnixNano())})
+		if op == 't' { // Debezium leaves this to the default
+			v.items[2].items[4] = value{}
+		}
 		err := e.emit(ctx, record{t.topic, key, datum{t.envelope, v}, headers})
 		if err == nil && op == 'd' && e.tombstones && (key.schema != nil || !e.native) {
 			err = e.emit(ctx, record{topic: t.topic, key: key, headers: headers})
@@ -151,6 +166,8 @@ func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value
 			if *out = c.unavailable; !out.set {
 				err = errors.New("it was left out of an update, and its type has no mark for that; set lockstep.toast=fetch")
 			}
+		case in.Null() && !c.optional && (!old || c.identity):
+			return v, nullError(c.name)
 		case in.Null() || old && !c.identity:
 			*out = c.absent
 		default:

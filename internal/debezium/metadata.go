@@ -111,16 +111,16 @@ func (e *Encoder) Logical(ctx context.Context, m *change.LogicalMessage, at *Pla
 
 // Altered sends one table's part of a schema change. All have the same key, so that they stay in order.
 func (e *Encoder) Altered(ctx context.Context, c change.TableChange, command *change.Command, at *Place) error {
-	if !e.schemaChanges {
-		return nil
-	}
-	e.arena.reset()
 	kind, subject := "ALTER", c.After
 	if c.Before == nil {
 		kind = "CREATE"
 	} else if c.After == nil {
 		kind, subject = "DROP", c.Before
 	}
+	if !e.schemaChanges || !e.Takes(subject.Schema, subject.Name) {
+		return nil
+	}
+	e.arena.reset()
 	var ddl value
 	if command != nil {
 		ddl = text(command.Text)

@@ -1,6 +1,7 @@
 package debezium
 
 import (
+	"crypto/rand"
 	"maps"
 	"net/url"
 	"regexp"
@@ -25,6 +26,7 @@ type Options struct {
 	includeUnknown, strict, replacesNull          bool
 	avroSchemas, avroFields                       bool
 	keys, values                                  converter
+	context                                       []Header
 	transforms                                    []step
 }
 
@@ -87,6 +89,12 @@ func (o *Options) readEvents(p *Properties) {
 		} else if op != "none" {
 			p.Refuse("skipped.operations", "can only list c, u, d and t, or be none")
 		}
+	}
+	if p.Flag("extended.headers.enabled", true) {
+		id := make([]byte, 16)
+		_, _ = rand.Read(id)
+		o.context = []Header{{"__debezium.context.connectorLogicalName", []byte(o.Prefix)}, {"__debezium.context.taskId", []byte("0")},
+			{"__debezium.context.connectorName", []byte("postgresql")}, {"__debezium.context.runId", []byte(uuid(id, 4))}}
 	}
 	o.tombstones = p.Flag("tombstones.on.delete", true)
 	o.transactions = p.Flag("provide.transaction.metadata", false)

@@ -49,11 +49,12 @@ type table struct {
 	topic         string
 	collection    string // schema.table, without quotes
 	schema, name  value
-	key, envelope *schema // key is nil if there is none
+	key, envelope *schema // nil for no key, and for a table that is left out
 	columns       []column
 	keys          []int // indexes into columns
 	shown         []int // those in the value
 	oldHasKey     bool
+	nullable []string // whatever the catalog says
 }
 
 type column struct {
@@ -65,9 +66,12 @@ type column struct {
 	unavailable value
 }
 
-func (o *Options) describe(catalog *Catalog, layout *change.Layout) (*table, error) {
+func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []string) (*table, error) {
 	source := layout.Table
-	t := &table{layout: layout, collection: source.Schema + "." + source.Name, schema: text(source.Schema), name: text(source.Name), oldHasKey: true}
+	t := &table{layout: layout, collection: source.Schema + "." + source.Name, schema: text(source.Schema), name: text(source.Name), oldHasKey: true, nullable: nullable}
+	if !o.Takes(source.Schema, source.Name) {
+		return t, nil
+	}
 	t.topic = topicName(o.Prefix + "." + t.collection)
 	keyNames := o.keyOf(catalog, source)
 	row := structOf(o.adjustSchema(t.topic+".Value"), 0)
@@ -83,7 +87,7 @@ func (o *Options) describe(catalog *Catalog, layout *change.Layout) (*table, err
 		}
 		c := column{mapping: m, name: f.Name, place: place, identity: f.Identity || layout.Full}
 		c.optional = true
-		if shape := source.Column(f.Name); shape != nil {
+		if shape := source.Column(f.Name); shape != nil && !slices.Contains(nullable, f.Name) {
 			// A consumer's converter would put the default in place of NULL.
 			if c.optional = !shape.NotNull; shape.Generated == "" && (shape.NotNull || !o.native) {
 				c.fallback = m.defaultOf(shape.Default)
@@ -167,6 +171,8 @@ func (o *Options) Losses(catalog *Catalog, tables []*change.Table) (losses []str
 			name := t.Schema + "." + t.Name + "." + c.Name
 			m, known := o.mapType(catalog, c.TypeID, c.Modifier)
 			switch {
+			case !o.Takes(t.Schema, t.Name):
+				continue
 			case !o.columns.takes(name) || !known && o.includeUnknown:
 			case !known:
 				omitted = append(omitted, name)

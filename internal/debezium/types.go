@@ -256,8 +256,7 @@ func (o *Options) unavailable(s *schema, typeName string) value {
 		return value{}
 	case s.items.name == "io.debezium.data.Uuid":
 		sum := md5.Sum(mark.bytes)
-		sum[6], sum[8] = sum[6]&0x0f|0x30, sum[8]&0x3f|0x80
-		return list(text(fmt.Sprintf("%x-%x-%x-%x-%x", sum[:4], sum[4:6], sum[6:8], sum[8:10], sum[10:])))
+		return list(text(uuid(sum[:], 3)))
 	case s.items.kind == kindString:
 		return list(mark)
 	case (s.items.kind == kindInt32 || s.items.kind == kindInt64) && s.items.name == "":
@@ -268,4 +267,9 @@ func (o *Options) unavailable(s *schema, typeName string) value {
 		return v
 	}
 	return value{}
+}
+
+func uuid(id []byte, version byte) string {
+	id[6], id[8] = id[6]&0x0f|version<<4, id[8]&0x3f|0x80
+	return fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
 }

@@ -1,0 +1,139 @@
+package feed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/debezium"
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+	source "lockstep/internal/source/postgres"
+)
+
+// Check says whether Run will work, and what it would change. It changes nothing.
+func (f *Feed) Check(ctx context.Context) (pair.Report, error) {
+	l, err := f.open(ctx)
+	defer l.close()
+	if err != nil {
+		return nil, err
+	}
+	return l.check(ctx)
+}
+
+func (l *link) check(ctx context.Context) (pair.Report, error) {
+	options, err := l.options()
+	if err != nil {
+		return nil, err
+	}
+	slot, err := l.stream().ReadSlot(ctx, l.conn)
+	if err != nil {
+		return nil, err
+	}
+	settings, fresh := l.Config, l.state.Settings == nil
+	settings.Selection = l.settings.Selection
+	report, err := pair.CheckSource(ctx, settings, l.source, l.primary, fresh && slot == nil, l.guest())
+	if err != nil {
+		return nil, err
+	}
+	add := func(level pair.Level, text, remedy string) {
+		report = append(report, pair.Finding{Level: level, Text: text, Remedy: remedy})
+	}
+	tables, err := l.tables(ctx)
+	if err == nil && l.guest() {
+		tables, err = l.checkGuest(ctx, options, slot, tables, add)
+	} else if fresh {
+		add(pair.Change, "source: create the schema lockstep, a publication and a replication slot", "")
+	}
+	if err != nil {
+		return nil, err
+	}
+	if fresh {
+		add(pair.Change, fmt.Sprintf("target: store the pipeline's position, and send the changes of %d tables to %s", len(tables), l.out.Label()), "")
+	}
+	catalog, err := debezium.ReadCatalog(ctx, l.conn)
+	if err != nil {
+		return nil, err
+	}
+	for _, loss := range options.Losses(catalog, tables) {
+		text, remedy, _ := strings.Cut(loss, "; ")
+		add(pair.Warning, "this configuration loses data: "+text, remedy)
+	}
+	return report, nil
+}
+
+// checkGuest looks at a slot and a publication that the user has named. It returns the tables that will be sent.
+func (l *link) checkGuest(ctx context.Context, options *debezium.Options, slot *source.Slot, tables []*change.Table,
+	add func(level pair.Level, text, remedy string)) ([]*change.Table, error) {
+	s, src, fresh := l.settings, l.stream(), l.state.Settings == nil
+	published, err := src.Published(ctx, l.conn)
+	if err != nil {
+		return nil, err
+	}
+	fits, err := pg.Value[bool](ctx, l.conn, "SELECT NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND "+
+		"(plugin, database) IS DISTINCT FROM ('pgoutput', current_database()))", s.Slot)
+	switch {
+	case err != nil:
+		return nil, err
+	case !fresh:
+	case !fits:
+		add(pair.Obstacle, "the slot "+s.Slot+" is not a pgoutput slot of this database", "name another")
+	case slot != nil && slot.Lost():
+		add(pair.Obstacle, "the slot "+s.Slot+" has been invalidated, so changes have been missed", "drop it, and start with a snapshot")
+	case slot != nil && !published:
+		add(pair.Obstacle, "there is no publication "+s.Publication+", and a new one would not cover what the slot holds", "name the one that was used with the slot")
+	case slot != nil && slot.Active:
+		add(pair.Warning, "the slot "+s.Slot+" is in use, so Lockstep will wait for it", "stop the connector that reads it")
+	case slot == nil && s.NoCopy && l.Connector == nil:
+		add(pair.Obstacle, "there is no slot "+s.Slot+" to continue from", "correct the name, or leave out --no-copy")
+	case slot == nil:
+		add(pair.Change, "source: create the replication slot "+s.Slot, "")
+	}
+	if fresh && !s.NoCopy && (slot == nil || l.Connector == nil) {
+		err := source.Guest{Source: src}.Copyable(ctx, l.conn)
+		if stop, ok := errors.AsType[*change.Stop](err); ok {
+			add(pair.Obstacle, stop.Cause, stop.Remedy)
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	wanted, err := l.wanted(ctx, options)
+	if err != nil {
+		return nil, err
+	}
+	switch mode := l.autoCreate(); {
+	case published && mode == "filtered" && !s.MadePublication:
+		have := pg.ByID(tables)
+		for _, t := range wanted {
+			if have[t.ID] == nil {
+				add(pair.Warning, "this configuration loses data: "+t.String()+" is not in the publication, which Lockstep did not create and will not alter",
+					"ALTER PUBLICATION "+s.Publication+" ADD TABLE "+t.Quoted())
+			}
+		}
+	case published:
+	case mode == "disabled":
+		add(pair.Obstacle, "there is no publication "+s.Publication, "create it, or correct the name")
+	default:
+		add(pair.Change, "source: create the publication "+s.Publication, "")
+		return wanted, nil
+	}
+	return tables, nil
+}
+
+func (l *link) autoCreate() string {
+	if l.Connector == nil {
+		return "disabled"
+	}
+	return l.Connector.AutoCreate
+}
+
+// wanted returns the tables that a connector's lists choose.
+func (l *link) wanted(ctx context.Context, options *debezium.Options) ([]*change.Table, error) {
+	tables, err := l.conn.Tables(ctx, "")
+	return slices.DeleteFunc(tables, func(t *change.Table) bool {
+		return t.Kind != change.Ordinary || t.Unlogged || !options.Takes(t.Schema, t.Name)
+	}), err
+}

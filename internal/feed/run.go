@@ -1,0 +1,181 @@
+package feed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/change"
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+	"lockstep/internal/pipeline"
+	source "lockstep/internal/source/postgres"
+	"lockstep/internal/store"
+)
+
+var errCaughtUp = errors.New("caught up")
+
+type runner struct {
+	*Feed
+	// known is set once the pipeline has been seen to exist. Until then, a failure to connect is more likely a wrong URL
+	// than an outage.
+	known, started, vetted bool
+}
+
+// Run sets the pipeline up or resumes it, and keeps it going through whatever will pass. It returns nil when the
+// context ends or the pipeline is dropped, and with untilCaughtUp as soon as Wait would return.
+func (f *Feed) Run(ctx context.Context, untilCaughtUp bool) error {
+	r := runner{Feed: f, known: f.Patient}
+	complaint, complained := "", time.Time{}
+	for pause := time.Duration(0); ; {
+		began := time.Now()
+		err := r.once(ctx, untilCaughtUp)
+		switch {
+		case ctx.Err() != nil:
+			slog.Info("stopped; the same command resumes", "pipeline", f.Name)
+			return nil
+		case errors.Is(err, errCaughtUp):
+			slog.Info("caught up", "pipeline", f.Name)
+			return nil
+		case errors.Is(err, pair.ErrNoPipeline):
+			slog.Info("finished: the pipeline has been dropped", "pipeline", f.Name)
+			return nil
+		case errors.Is(err, store.ErrWanted):
+			continue
+		case !r.known || !passing(err) || !r.started && pg.Is(err, pg.ClassAuthorization, pg.UnknownDatabase):
+			return err
+		}
+		if err.Error() != complaint || time.Since(complained) > 30*time.Second {
+			slog.Warn("trying again", "pipeline", f.Name, "error", err)
+			complaint, complained = err.Error(), time.Now()
+		}
+		if pause = min(2*pause+100*time.Millisecond, 2*time.Second); time.Since(began) > 10*time.Second {
+			pause = 0
+		}
+		_ = pg.Sleep(ctx, pause)
+	}
+}
+
+func passing(err error) bool {
+	return pg.Transient(err) || errors.Is(err, change.ErrMoved) || errors.Is(err, context.Canceled) || pg.Is(err, pg.InternalError)
+}
+
+func (r *runner) once(ctx context.Context, untilCaughtUp bool) error {
+	l, err := r.open(ctx)
+	defer l.close()
+	if r.known = r.known || err == nil || l.state != nil && l.state.Settings != nil; err != nil {
+		return err
+	}
+	if !r.Selection.IsZero() && !r.Selection.Equal(l.settings.Selection) {
+		return errors.New("the pipeline was set up with other tables: leave --table and --exclude-table out to go on with the stored ones, or lockstep drop it")
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	if untilCaughtUp { // which another process may bring about
+		group.Go(func() error {
+			if err := r.wait(ctx, false); err != nil {
+				return err
+			}
+			return errCaughtUp
+		})
+	}
+	group.Go(func() error {
+		e, ctx, err := l.acquire(ctx, false)
+		if err != nil {
+			return err
+		}
+		defer e.close()
+		if err = r.drive(ctx, e); ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		if !passing(err) && e.sink.State != nil {
+			e.noteStop(ctx, err)
+		}
+		return err
+	})
+	return group.Wait()
+}
+
+func (r *runner) drive(ctx context.Context, e *engine) error {
+	if e.state.Settings == nil && r.started {
+		return pair.ErrNoPipeline
+	}
+	if !r.vetted {
+		if err := e.vet(ctx); err != nil {
+			return err
+		}
+		r.vetted = true
+	}
+	if err := e.claim(ctx); err != nil {
+		return err
+	}
+	if err := e.prepare(ctx, e.settings.OnGap == "resend"); err != nil {
+		return err
+	}
+	r.started = true
+	slog.Info("running", "pipeline", r.Name, "from", r.source.Label, "to", e.out.Label(), "position", e.state.Position)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	p := &pipeline.Pipeline{Source: events{e.source}, Sink: e.sink, Errands: make(chan func(context.Context) error, 1)}
+	if e.guest() {
+		p.Source = events{source.Guest{Source: e.source}}
+	}
+	u := upkeep{engine: e, pipeline: p, told: time.Now()}
+	p.Reached = func(position change.LSN, level bool) {
+		if err := u.round(ctx, position, level); err != nil {
+			cancel(err)
+		}
+	}
+	return p.Run(ctx)
+}
+
+// upkeep is what is done between batches, about once a second.
+type upkeep struct {
+	*engine
+	pipeline          *pipeline.Pipeline
+	due, told, pruned time.Time
+	suspects          []uint32 // tables that had drifted
+	suspectedAt       change.LSN
+}
+
+func (u *upkeep) round(ctx context.Context, position change.LSN, level bool) error {
+	started := time.Now()
+	if started.Before(u.due) {
+		return nil
+	}
+	defer func() { u.due = time.Now().Add(min(max(time.Second, 20*time.Since(started)), 10*time.Second)) }()
+	if intact, err := u.intact(ctx); !intact {
+		return errors.Join(err, fmt.Errorf("the publication may have been dropped or altered: %w", pg.ErrRetry))
+	}
+	if time.Since(u.told) > 30*time.Second {
+		wal, err := u.wal(ctx, u.sink.State)
+		if u.told = time.Now(); wal.Low() {
+			slog.Warn("the WAL budget is running out", "pipeline", u.Name, "wal", wal.String())
+		}
+		return err
+	}
+	if u.guest() || !level || position < u.suspectedAt || len(u.pipeline.Errands) > 0 {
+		return nil
+	}
+	if time.Since(u.pruned) > time.Hour {
+		u.pruned = time.Now()
+		return u.write(ctx, func(conn *pg.Conn) error { return source.Prune(ctx, conn) })
+	}
+	// What the stream has yet to deliver looks like drift too, so act only on what outlasts it.
+	drifted, err := u.source.Drift(ctx, u.conn, u.sink.State.Shapes())
+	if slices.ContainsFunc(drifted, func(id uint32) bool { return slices.Contains(u.suspects, id) }) {
+		u.pipeline.Errands <- u.pipeline.Level
+		drifted = nil
+	}
+	if u.suspects = drifted; len(drifted) > 0 {
+		u.suspectedAt, err = u.mark(ctx)
+	}
+	if pg.Is(err, pg.InternalError, pg.UndefinedTable) { // a catalog lookup that DDL overtook
+		return nil
+	}
+	return err
+}

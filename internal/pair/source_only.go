@@ -1,0 +1,71 @@
+package pair
+
+// What a pipeline to another kind of target shares with one between two databases.
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	source "lockstep/internal/source/postgres"
+)
+
+// CheckSource makes the checks that concern the source alone. A guest installs nothing there, and needs fewer.
+func CheckSource(ctx context.Context, settings config.Config, db, primary pg.DB, fresh, guest bool) (Report, error) {
+	settings.ExcludeSequences = []string{"*"}
+	s := &side{db: db, primary: primary}
+	defer func() { s.conn.Close() }()
+	if err := s.connect(ctx); err != nil {
+		return nil, err
+	}
+	c := &checker{link: &link{Pair: &Pair{Config: settings}, home: s, away: &side{}, from: s, to: s}, fresh: fresh}
+	if s.conn.Major < 14 {
+		c.add(Obstacle, "upgrade it to 14 or later", "the source runs PostgreSQL %d", s.conn.Major)
+		return c.Report, nil
+	}
+	checks := []func(context.Context) error{c.readTables, c.walSettings, c.slots}
+	if !guest {
+		checks = append(checks, c.otherSubscribers, c.schemaChanges, c.sourcePrivileges, c.identitiesAlone)
+	}
+	for _, check := range checks {
+		if err := check(ctx); err != nil {
+			return nil, err
+		}
+	}
+	for i, finding := range c.Report {
+		if finding.Text == notFollowed {
+			c.Report[i] = Finding{Warning, "without event triggers, a schema change is noticed only with the table's next row, and has no DDL text", "connect to the source as a superuser"}
+		}
+	}
+	return c.Report, nil
+}
+
+// identitiesAlone is identities for a target that cannot be compared with the source.
+func (c *checker) identitiesAlone(ctx context.Context) error {
+	before := len(c.Report)
+	err := c.identities(ctx)
+	c.Report = slices.Concat(c.Report[:before], c.Report[before:].Of(Change))
+	if err != nil {
+		return err
+	}
+	needs, err := source.Needs(ctx, c.from.conn)
+	for _, t := range c.tables {
+		if t.Unlogged || slices.ContainsFunc(needs, func(n source.Need) bool { return n.ID == t.ID && n.Impossible }) {
+			c.add(Warning, "make it a logged table with a primary key", "PostgreSQL cannot publish %s, so it is not sent", t)
+		}
+	}
+	return err
+}
+
+// Measure returns what a slot costs, and how far behind a position is.
+func Measure(slot *source.Slot, budget int64, position change.LSN, asOf *time.Time) WAL {
+	return measure(slot, budget, position, asOf, nil)
+}
+
+// Matching returns a test for the tables that patterns choose. A pattern that chooses nothing is a mistake.
+func Matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
+	return matching(patterns, tables)
+}

@@ -1,0 +1,123 @@
+package event
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+)
+
+// format is the version of the entries that an Output stores.
+const format = 1
+
+// The keys of the entries. Each table has its own, so that a commit writes only what has changed.
+const (
+	settingsKey = "settings"
+	progressKey = "progress"
+	tablePrefix = "table/"
+)
+
+// State is all that a pipeline keeps in its target.
+type State struct {
+	Settings *Settings // nil if there is no pipeline
+	Progress
+	Tables map[uint32]*Member
+}
+
+// Settings are what the pipeline was set up with.
+type Settings struct {
+	Format     int               `json:"format"`
+	ID         string            `json:"id"`
+	Database   string            `json:"database"`
+	Selection  config.Selection  `json:"selection"`
+	Properties map[string]string `json:"properties,omitempty"`
+	Connector  bool              `json:"connector,omitempty"` // the properties have Debezium's defaults
+	OnGap      string            `json:"on_gap,omitempty"`
+	NoCopy     bool              `json:"no_copy,omitempty"`
+	WALBudget  int64             `json:"wal_budget,omitempty"`
+	// Slot and Publication are set if the user named them. They are Lockstep's to drop only if it made them.
+	Slot            string `json:"slot,omitempty"`
+	Publication     string `json:"publication,omitempty"`
+	MadeSlot        bool   `json:"made_slot,omitempty"`
+	MadePublication bool   `json:"made_publication,omitempty"`
+}
+
+// Progress is how far the pipeline has come.
+type Progress struct {
+	Position change.LSN `json:"position"`
+	Previous change.LSN `json:"previous"` // the end of the last transaction
+	// Split names a transaction after the position, of which the first Sent changes have been committed.
+	Split    change.LSN   `json:"split,omitempty"`
+	Sent     int64        `json:"sent,omitempty"`
+	AsOf     *time.Time   `json:"as_of,omitempty"`
+	System   string       `json:"system"`
+	Timeline int          `json:"timeline"`
+	Copied   bool         `json:"copied"` // the first snapshot is complete
+	Recopies int          `json:"recopies,omitempty"`
+	Stop     *change.Stop `json:"stop,omitempty"`
+	StopAt   *time.Time   `json:"stop_at,omitempty"`
+}
+
+// Member is one of the pipeline's tables.
+type Member struct {
+	Table *change.Table `json:"table"`
+	// Behind is set until all of the table has been sent. The pages of File before NextPage have been.
+	Behind   bool   `json:"behind,omitempty"`
+	Reason   string `json:"reason,omitempty"`
+	File     uint32 `json:"file,omitempty"`
+	NextPage int64  `json:"next_page,omitempty"`
+	Bytes    int64  `json:"bytes,omitempty"`
+	Done     int64  `json:"done,omitempty"`
+}
+
+// ParseState reads what an Output has stored.
+func ParseState(entries map[string][]byte) (*State, error) {
+	state := &State{Tables: map[uint32]*Member{}}
+	for key, content := range entries {
+		var err error
+		switch {
+		case key == settingsKey:
+			err = json.Unmarshal(content, &state.Settings)
+		case key == progressKey:
+			err = json.Unmarshal(content, &state.Progress)
+		case strings.HasPrefix(key, tablePrefix):
+			m := &Member{Table: &change.Table{}}
+			err = json.Unmarshal(content, m)
+			state.Tables[m.Table.ID] = m
+		}
+		if err != nil || state.Settings != nil && state.Settings.Format != format {
+			return nil, &change.Stop{Cause: fmt.Sprintf("the pipeline's stored state is not in format %d", format), Remedy: "upgrade Lockstep"}
+		}
+	}
+	return state, nil
+}
+
+// Members returns the tables in the order of their names.
+func (s *State) Members() []*Member {
+	return slices.SortedFunc(maps.Values(s.Tables), func(a, b *Member) int {
+		return strings.Compare(a.Table.Schema+"."+a.Table.Name, b.Table.Schema+"."+b.Table.Name)
+	})
+}
+
+// Shapes returns the tables as they were at the position.
+func (s *State) Shapes() (tables []*change.Table) {
+	for _, m := range s.Members() {
+		tables = append(tables, m.Table)
+	}
+	return tables
+}
+
+// Unsent counts the tables that are behind.
+func (s *State) Unsent() (count int) {
+	for _, m := range s.Tables {
+		if m.Behind {
+			count++
+		}
+	}
+	return count
+}
