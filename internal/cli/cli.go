@@ -103,7 +103,7 @@ Exit status: 0 done, or yes; 1 no; 2 bad usage, or no answer could be had.`,
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(demoCommand(), checkCommand(), runCommand(), waitCommand(), statusCommand(), verifyCommand(), sequencesCommand(),
-		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand(), doctorCommand(), slotsCommand(), schemaCommand())
+		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand(), doctorCommand(), slotsCommand(), serveCommand(), schemaCommand())
 	return root
 }
 
@@ -126,7 +126,7 @@ func onPair(cmd *cobra.Command, run func(context.Context, *pair.Pair) error, set
 		if settings.Subscription != "" && cmd.Flags().Lookup("subscription") == nil {
 			return fmt.Errorf("%s cannot act on a built-in subscription, which the file or LOCKSTEP_SUBSCRIPTION names", cmd.Name())
 		}
-		p, err := pair.New(settings)
+		p, err := pipelineOf(cmd.Name(), settings)
 		if err != nil {
 			return err
 		}
@@ -158,6 +158,9 @@ type monitor interface {
 }
 
 func monitorOf(p *pair.Pair) monitor {
+	if f := feedOf(p); f != nil {
+		return f.Monitor()
+	}
 	if p.Subscription != "" {
 		return p.BuiltIn()
 	}

@@ -27,7 +27,7 @@ func checkCommand() *cobra.Command {
 		Short:   "Say whether run will work, and what it would change",
 		Example: "  lockstep check --source postgres://app@old-db/shop --target postgres://app@new-db/shop",
 	}, func(ctx context.Context, p *pair.Pair) error {
-		report, err := p.Check(ctx)
+		report, err := driverOf(p).Check(ctx)
 		if err != nil {
 			return err
 		}
@@ -37,7 +37,7 @@ func checkCommand() *cobra.Command {
 			printReport(report, "run")
 		}
 		return answer(len(report.Of(pair.Obstacle)) == 0, err)
-	}, slices.Concat(selecting, copying)...)
+	}, slices.Concat(selecting, copying, sending)...)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
@@ -69,8 +69,8 @@ It can be killed at any moment and started again anywhere. A second run of the s
 		}
 		defer stopServing()
 		defer showProgress(ctx, p)()
-		return p.Run(ctx, until != "")
-	}, slices.Concat(selecting, copying, serving)...)
+		return driverOf(p).Run(ctx, until != "")
+	}, slices.Concat(selecting, copying, sending, serving)...)
 	cmd.Flags().StringVar(&until, "until", "", "with `caught-up`, exit once wait would return")
 	_ = cmd.RegisterFlagCompletionFunc("until", cobra.FixedCompletions([]string{"caught-up"}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
@@ -89,7 +89,7 @@ func waitCommand() *cobra.Command {
 			ctx, cancel = context.WithTimeoutCause(ctx, timeout, timedOut)
 			defer cancel()
 		}
-		err := subject(p).Wait(ctx)
+		err := flowOf(p).Wait(ctx)
 		if errors.Is(err, timedOut) {
 			return refusal{err}
 		}
@@ -229,12 +229,12 @@ func resyncCommand() *cobra.Command {
 With no pipeline yet, it sets one up that adopts the rows which the target has, as from a backup.`,
 		Example: "  lockstep resync --table sales.orders",
 	}, func(ctx context.Context, p *pair.Pair) error {
-		if err := p.Resync(ctx, confirm); err != nil {
+		if err := driverOf(p).Resync(ctx, confirm); err != nil {
 			return err
 		}
 		fmt.Println("The target is level with the source.")
 		return nil
-	}, slices.Concat(selecting, copying)...)
+	}, slices.Concat(selecting, copying, []string{"property"})...)
 	confirm = asks(cmd)
 	return cmd
 }
@@ -265,7 +265,7 @@ func dropCommand() *cobra.Command {
 		Long:    "Removes all that Lockstep put on either end and restores what it altered, also when one end is gone. Data stays.",
 		Example: "  lockstep drop --yes",
 	}, func(ctx context.Context, p *pair.Pair) error {
-		lines, err := subject(p).Drop(ctx, unfence, confirm)
+		lines, err := flowOf(p).Drop(ctx, unfence, confirm)
 		for _, line := range lines {
 			fmt.Println(line)
 		}

@@ -29,25 +29,32 @@ func serve(ctx context.Context, p *pair.Pair) (stop func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	return feed(ctx, p, board), nil
+	return supply(ctx, p, board), nil
 }
 
 // feeder keeps a board's view of a pipeline current.
 type feeder struct {
 	pair    *pair.Pair
-	monitor *pair.Monitor
-	board   *server.Board
+	monitor monitor
+	board   showing
 
 	mu        sync.Mutex
 	sequences []server.Sequence
 	findings  []health.Finding
 }
 
-func feed(ctx context.Context, p *pair.Pair, board *server.Board) (stop func()) {
+// showing is a board, or a part of one.
+type showing interface {
+	Wanted() bool
+	Show(server.View)
+	Close()
+}
+
+func supply(ctx context.Context, p *pair.Pair, board showing) (stop func()) {
 	if !board.Wanted() {
 		return board.Close
 	}
-	f := &feeder{pair: p, monitor: p.Monitor(), board: board}
+	f := &feeder{pair: p, monitor: monitorOf(p), board: board}
 	ctx = context.WithoutCancel(ctx)
 	look := func(ctx context.Context, read func(context.Context), limit time.Duration) {
 		ctx, cancel := context.WithTimeout(ctx, limit)
@@ -58,7 +65,11 @@ func feed(ctx context.Context, p *pair.Pair, board *server.Board) (stop func()) 
 	look(ctx, f.readStatus, 2*time.Second)
 	looking, cancel := context.WithCancel(ctx)
 	var readers sync.WaitGroup
-	for every, read := range map[time.Duration]func(context.Context){statusEvery: f.readStatus, sequencesEvery: f.readSequences, findingsEvery: f.readFindings} {
+	reads := map[time.Duration]func(context.Context){statusEvery: f.readStatus}
+	if feedOf(p) == nil {
+		reads[sequencesEvery], reads[findingsEvery] = f.readSequences, f.readFindings
+	}
+	for every, read := range reads {
 		readers.Go(func() {
 			for pause := statusEvery; pg.Sleep(looking, pause) == nil; {
 				started := time.Now()
@@ -80,8 +91,8 @@ func (f *feeder) readStatus(ctx context.Context) {
 	view := server.View{Title: f.pair.Name}
 	status, err := f.monitor.Status(ctx)
 	var changes []pair.Followed
-	if err == nil {
-		changes, err = f.monitor.SchemaChanges(ctx)
+	if monitor, ok := f.monitor.(*pair.Monitor); ok && err == nil {
+		changes, err = monitor.SchemaChanges(ctx)
 	}
 	switch {
 	case errors.Is(ctx.Err(), context.Canceled):

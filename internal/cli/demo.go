@@ -57,7 +57,7 @@ func runDemo(ctx context.Context, listen string) error {
 	if err != nil {
 		return err
 	}
-	defer feed(ctx, p, board)()
+	defer supply(ctx, p, board)()
 	group, ctx := errgroup.WithContext(ctx)
 	trading, closeShop := context.WithCancel(ctx)
 	defer closeShop()

@@ -32,6 +32,8 @@ type Config struct {
 	Subscription     string // a built-in one to act on, in place of a pipeline
 	MaxRowSize       Bytes  // for doctor
 	Serving
+	Sending
+	Kafka, StateDir string // for serve
 }
 
 // Serving says how replication is shown over HTTP.
@@ -55,9 +57,14 @@ func Load(flags *pflag.FlagSet) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
+	return load(flags, nil, file)
+}
+
+// load puts the layers together. What a pipeline in a list has of its own beats them all.
+func load(flags *pflag.FlagSet, own, file map[string][]input) (Config, error) {
 	var config Config
 	for _, s := range settings {
-		inputs := firstGiven(s.fromFlags(flags), s.fromEnvironment(), file[s.name], s.fromDefault())
+		inputs := firstGiven(own[s.name], s.fromFlags(flags), s.fromEnvironment(), file[s.name], s.fromDefault())
 		if s.required && flags.Lookup(s.name) != nil && (len(inputs) == 0 || inputs[0].text == "") {
 			return Config{}, fmt.Errorf("no %s: give --%s, set %s, or name a file that has %q with -c",
 				s.name, s.name, s.variable(), s.key())

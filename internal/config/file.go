@@ -29,17 +29,21 @@ func readFile(path string) (map[string][]input, error) {
 	if err != nil {
 		return nil, err
 	}
+	return file.given(entries)
+}
+
+func (f yamlFile) given(entries []*ast.MappingValueNode) (map[string][]input, error) {
 	given := map[string][]input{}
 	for _, entry := range entries {
 		key := entry.Key.GetToken().Value
 		s, err := settingForKey(key)
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", file.at(entry.Key), err)
+			return nil, fmt.Errorf("%s: %w", f.at(entry.Key), err)
 		}
 		if _, twice := given[s.name]; twice {
-			return nil, fmt.Errorf("%s: %s is set twice", file.at(entry.Key), key)
+			return nil, fmt.Errorf("%s: %s is set twice", f.at(entry.Key), key)
 		}
-		if given[s.name], err = file.inputs(s, key, entry.Value); err != nil {
+		if given[s.name], err = f.inputs(s, key, entry.Value); err != nil {
 			return nil, err
 		}
 	}

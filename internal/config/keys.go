@@ -10,7 +10,7 @@ import (
 func settingForKey(key string) (setting, error) {
 	var keys []string
 	for _, s := range settings {
-		if key == s.key() || s.list && key == s.key()+"s" {
+		if key == s.key() || s.list && key == s.key()+"s" || s.name == "property" && key == "properties" {
 			return s, nil
 		}
 		keys = append(keys, s.key())

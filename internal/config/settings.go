@@ -24,7 +24,7 @@ type setting struct {
 func (s setting) key() string      { return strings.ReplaceAll(s.name, "-", "_") }
 func (s setting) variable() string { return "LOCKSTEP_" + strings.ToUpper(s.key()) }
 
-var settings = []setting{
+var settings = append([]setting{
 	{
 		name: "source", required: true,
 		usage: "`URL` of the database to read from (or LOCKSTEP_SOURCE)",
@@ -154,7 +154,7 @@ var settings = []setting{
 		usage: "post alerts to `URL` when they fire and resolve (or LOCKSTEP_ALERT_WEBHOOK)",
 		set:   setWebhook,
 	},
-}
+}, sendingSettings...)
 
 var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,63}$`)
 

@@ -23,7 +23,9 @@ type refusal struct {
 	error
 }
 
-func refuse(code int, format string, args ...any) error { return refusal{code, fmt.Errorf(format, args...)} }
+func refuse(code int, format string, args ...any) error {
+	return refusal{code, fmt.Errorf(format, args...)}
+}
 
 // call is one request. Its task is nil if the path names none that exists.
 type call struct {
@@ -34,8 +36,9 @@ type call struct {
 	failure error
 }
 
-// Handler serves the API. It refuses changes that a browser makes on behalf of another site.
-func (w *Worker) Handler() http.Handler {
+// Handler serves the API. It refuses changes that a browser makes on behalf of another site. Calls wait
+// until started is closed, so that none finds a stored connector missing.
+func (w *Worker) Handler(started <-chan struct{}) http.Handler {
 	const one = "/connectors/{name}"
 	mux := http.NewServeMux()
 	for pattern, handle := range map[string]func(call) (int, any, error){
@@ -62,6 +65,7 @@ func (w *Worker) Handler() http.Handler {
 		"DELETE " + one + "/offsets":       call.alterOffsets,
 	} {
 		mux.HandleFunc(pattern, func(reply http.ResponseWriter, r *http.Request) {
+			<-started
 			r.Body = http.MaxBytesReader(reply, r.Body, 1<<20)
 			code, body, err := w.dispatch(r, pattern == "PUT "+one+"/config", handle)
 			if refused, ok := errors.AsType[refusal](err); ok {

@@ -27,7 +27,6 @@ var tuning = []string{
 
 var (
 	plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$`)
-	sqlName   = regexp.MustCompile(`^[a-z0-9_]{1,63}$`)
 	provider  = regexp.MustCompile(`\$\{\w+:`)
 )
 
@@ -58,11 +57,11 @@ func (w *Worker) translate(name string, given map[string]string) (*feed.Feed, er
 		p.Choice(fixed[0], fixed[1])
 	}
 	settings := config.Config{Name: name, Source: sourceOf(p), Target: w.targetOf(p), Workers: min(max(p.Number("snapshot.max.threads", 4), 1), 64)}
-	settings.Slot, settings.Publication = p.Text("slot.name", "debezium"), strings.ToLower(p.Text("publication.name", "dbz_publication"))
-	for key, value := range map[string]string{"slot.name": settings.Slot, "publication.name": settings.Publication} {
-		if !sqlName.MatchString(value) {
-			p.Refuse(key, "must be up to 63 lower-case letters, digits and underscores")
-		}
+	if err := config.SetName(&settings.Slot, p.Text("slot.name", "debezium")); err != nil {
+		p.Refuse("slot.name", err.Error())
+	}
+	if err := config.SetName(&settings.Publication, strings.ToLower(p.Text("publication.name", "dbz_publication"))); err != nil {
+		p.Refuse("publication.name", err.Error())
 	}
 	mode := p.Choice("snapshot.mode", "initial", "no_data", "never", "when_needed")
 	if settings.NoCopy, settings.OnGap = mode == "no_data" || mode == "never", "stop"; mode == "when_needed" {

@@ -54,7 +54,7 @@ type table struct {
 	keys          []int // indexes into columns
 	shown         []int // those in the value
 	oldHasKey     bool
-	nullable []string // whatever the catalog says
+	nullable      []string // whatever the catalog says
 }
 
 type column struct {

@@ -2,10 +2,17 @@
 package durable
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"path/filepath"
 )
+
+// Dir returns the user's folder for Lockstep's state.
+func Dir() string {
+	home, _ := os.UserHomeDir() // or else the working directory
+	return filepath.Join(cmp.Or(os.Getenv("XDG_STATE_HOME"), filepath.Join(home, ".local", "state")), "lockstep")
+}
 
 // Write replaces a file. Only its owner may read it.
 func Write(path string, content []byte) error {

@@ -182,5 +182,7 @@ func (l *link) dropOnSource(ctx context.Context) error {
 	if !s.MadePublication {
 		return nil
 	}
-	return l.write(ctx, func(conn *pg.Conn) error { return conn.Run(ctx, "DROP PUBLICATION IF EXISTS "+change.Quote(s.Publication)) })
+	return l.write(ctx, func(conn *pg.Conn) error {
+		return conn.Run(ctx, "DROP PUBLICATION IF EXISTS "+change.Quote(s.Publication))
+	})
 }

@@ -38,6 +38,7 @@ type Board struct {
 	URL string // empty if it is not listening
 
 	token  string
+	api    http.Handler
 	server *http.Server
 	alerts *alerter
 
@@ -58,8 +59,11 @@ type sample struct {
 }
 
 // Start listens, and sends alerts, if the settings ask for that.
-func Start(settings config.Serving) (*Board, error) {
-	b := &Board{token: settings.Token}
+func Start(settings config.Serving) (*Board, error) { return StartWithAPI(settings, nil) }
+
+// StartWithAPI is Start, with Kafka Connect's paths behind the same guard as the dashboard.
+func StartWithAPI(settings config.Serving, api http.Handler) (*Board, error) {
+	b := &Board{token: settings.Token, api: api}
 	if settings.Listen != "" {
 		listener, err := listen(settings)
 		if err != nil {
@@ -171,6 +175,11 @@ func (b *Board) handler() http.Handler {
 
 	mux := http.NewServeMux() // probes carry no token, and learn nothing but yes or no
 	mux.Handle("/", b.guard(private))
+	for _, path := range []string{"/connectors", "/connectors/", "/connector-plugins"} {
+		if b.api != nil {
+			mux.Handle(path, b.guard(b.api))
+		}
+	}
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if view, fresh := b.current(); !view.Ready || !fresh {

@@ -39,8 +39,7 @@ func New(target, key string) (*Output, error) {
 		return nil, errors.New("the target must be like stdout: or stdout:prefix?state=FILE")
 	}
 	if file == "" {
-		home, _ := os.UserHomeDir()
-		file = filepath.Join(cmp.Or(os.Getenv("XDG_STATE_HOME"), filepath.Join(home, ".local", "state")), "lockstep", url.PathEscape(key+"/"+prefix)+".json")
+		file = filepath.Join(durable.Dir(), url.PathEscape(key+"/"+prefix)+".json")
 	}
 	file, err = filepath.Abs(file)
 	return &Output{Prefix: cmp.Or(prefix, "lockstep"), file: file, out: bufio.NewWriterSize(os.Stdout, 256<<10)}, err

@@ -22,11 +22,14 @@ DELETE FROM keyless;
 UPDATE indexed SET n = 2;
 UPDATE indexed SET code = 'b';
 UPDATE "Odd Name$" SET "a b" = 'y';
+UPDATE unique_only SET code = 'b';
 UPDATE parts SET t = 'c';
 SELECT pg_logical_emit_message(false, 'audit', 'outside');
 TRUNCATE indexed, keyless;
 ALTER TABLE "Odd Name$" ADD extra int;
 INSERT INTO "Odd Name$" VALUES (2, 'z', 5);
 INSERT INTO outbox VALUES ('a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', 'order', '42', 'Created', '{"total": 5}');
+INSERT INTO outbox VALUES ('b0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', 'order', '43', 'Paid',
+  '{"a": {"b": 1.5, "c": [1, 2]}, "big": 12345678901, "lines": [{"x": 1}, {"x": 2, "y": "z"}], "none": null, "ok": true}');
 DELETE FROM outbox;
 INSERT INTO the_end VALUES (2);

@@ -75,6 +75,14 @@ CREATE UNIQUE INDEX indexed_code ON indexed (code);
 ALTER TABLE indexed REPLICA IDENTITY USING INDEX indexed_code;
 INSERT INTO indexed VALUES ('a', 1);
 
+CREATE TABLE unique_only (n int, code text UNIQUE);
+ALTER TABLE unique_only REPLICA IDENTITY FULL;
+INSERT INTO unique_only VALUES (1, 'a');
+
+CREATE TABLE rare_arrays (id int PRIMARY KEY, by bytea[], m money[], iv interval[], x xml[], pt point[], b varbit[], h hstore[], l ltree[], ci citext[], nm name[],
+  ch "char"[], t3 timestamp(3)[], z3 timestamptz(3)[], d label[]);
+INSERT INTO rare_arrays (id) VALUES (1);
+
 CREATE TABLE "Odd Name$" ("Id" int PRIMARY KEY, "a b" text);
 INSERT INTO "Odd Name$" VALUES (1, 'x');
 
