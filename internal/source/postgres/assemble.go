@@ -27,6 +27,9 @@ func (s *stream) handle(ctx context.Context, data []byte) (err error) {
 		s.commit(m.end)
 	case tagRelation:
 		s.relations[m.relation] = m.described
+		if s.source.guest() {
+			return s.noticeTable(ctx, m.relation, m.described)
+		}
 		err = s.noticeDrift(ctx, m.relation, m.described)
 	case byte(change.Truncate):
 		for _, id := range m.truncated {
@@ -36,6 +39,14 @@ func (s *stream) handle(ctx context.Context, data []byte) (err error) {
 		}
 	case tagMessage:
 		s.batch.Awaited = s.batch.Awaited || string(m.prefix) == markerPrefix
+		if s.request.Events {
+			s.logicalMessage()
+		}
+	case tagOrigin:
+		if s.request.Events {
+			s.current.Origin, s.current.OriginLSN = string(m.prefix), m.end
+			s.batch.Transactions[len(s.batch.Transactions)-1] = s.current
+		}
 	case tagStreamStart:
 		if s.inProgress[m.xid] == nil {
 			s.inProgress[m.xid], err = newScratch(m.xid)
@@ -74,7 +85,7 @@ func (s *stream) begin() {
 		s.position = s.request.Until
 		return
 	}
-	s.open, s.current = true, change.Transaction{ID: m.xid, Commit: m.commit, Time: timeOf(m.time)}
+	s.open, s.current = true, change.Transaction{ID: m.xid, Commit: m.commit, Time: timeOf(m.time), Begin: s.lsn}
 	s.batch.Transactions = append(s.batch.Transactions, s.current)
 }
 
@@ -83,6 +94,7 @@ func (s *stream) repeated() bool { return s.current.Commit < s.request.From }
 
 func (s *stream) commit(end change.LSN) {
 	s.open, s.batch.AsOf = false, s.current.Time
+	s.batch.Transactions[len(s.batch.Transactions)-1].End = end
 	s.advance(end)
 	s.early.close()
 	s.early, s.earlyTables = nil, nil
@@ -112,7 +124,7 @@ func (s *stream) layout(id uint32) *change.Layout {
 
 func (s *stream) add(c change.Change) {
 	if !s.repeated() {
-		c.Transaction = int32(len(s.batch.Transactions) - 1)
+		c.Transaction, c.LSN = int32(len(s.batch.Transactions)-1), s.lsn
 		s.batch.Changes = append(s.batch.Changes, c)
 	}
 }
@@ -129,7 +141,7 @@ func (s *stream) row(data []byte) (err error) {
 		return nil
 	}
 	switch {
-	case m.tag != byte(change.Insert) || s.repeated():
+	case m.tag != byte(change.Insert) || s.repeated() || s.source.guest():
 	case r.name == change.Name{Schema: "lockstep", Name: "log"}:
 		return s.logged(m.new)
 	case r.name.Schema != "lockstep" && s.records:

@@ -34,7 +34,8 @@ type message struct {
 	old, new    change.Row
 	described   *relation
 	truncated   []uint32
-	prefix      []byte
+	prefix      []byte // or an origin's name
+	content     []byte
 }
 
 // relation is a table as the stream last described it.
@@ -83,13 +84,16 @@ func (m *message) decode(data []byte) error {
 			m.truncated = append(m.truncated, in.uint32())
 		}
 	case tagMessage:
-		in.take(1 + 8)
-		m.prefix = in.text()
+		in.byte()
+		m.end, m.prefix = in.lsn(), in.text()
+		m.content = in.take(int(in.uint32()))
+	case tagOrigin:
+		m.end, m.prefix = in.lsn(), in.text()
 	case tagStreamStart:
 		m.xid = in.uint32()
 	case tagStreamAbort:
 		m.xid, m.subXID = in.uint32(), in.uint32()
-	case tagStreamStop, tagOrigin, tagType:
+	case tagStreamStop, tagType:
 	default:
 		in.failed = true
 	}

@@ -62,7 +62,7 @@ func (s *Source) dropSlots(ctx context.Context, conn *pg.Conn) error {
 		if err := s.evict(ctx, conn); err != nil {
 			return err
 		}
-		err := conn.Run(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.Publication()+"_")
+		err := conn.Run(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.ownPrefix())
 		if !pg.Is(err, pg.ObjectInUse, pg.UndefinedObject) {
 			return err
 		}
@@ -97,7 +97,7 @@ const ourSlots = "slot_name ^@ $1 AND database = current_database() AND NOT temp
 
 // evict ends the sender of a process that has lost the pipeline, which the server may not have noticed yet.
 func (s *Source) evict(ctx context.Context, conn *pg.Conn) error {
-	return conn.Run(ctx, "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE active AND "+ourSlots, s.Publication()+"_")
+	return conn.Run(ctx, "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE active AND "+ourSlots, s.ownPrefix())
 }
 
 // Restart implements change.Source.
@@ -119,7 +119,7 @@ func (s *Source) Snapshot(ctx context.Context) (*change.Snapshot, error) {
 	if err := s.Publish(ctx); err != nil {
 		return nil, err
 	}
-	return s.snapshot(ctx, s.Publication()+"_"+strings.ToLower(rand.Text()[:8]), nil)
+	return s.snapshot(ctx, s.ownPrefix()+strings.ToLower(rand.Text()[:8]), nil)
 }
 
 func (s *Source) snapshot(ctx context.Context, slot string, restart *change.State) (*change.Snapshot, error) {

@@ -2,6 +2,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -23,15 +24,20 @@ type Source struct {
 	Spool     *Spool // nil without one
 	// Origin, once set, is the only WAL that it will read: a URL may lead to another server at any time.
 	Origin Origin
+	// GuestSlot and GuestPublication, if set, are read in place of the pipeline's own; see Guest.
+	GuestSlot, GuestPublication string
 
 	started change.LSN // where the slot that Restart made begins
 }
 
 // Publication is the name of the pipeline's publication.
-func (s *Source) Publication() string { return "lockstep_" + s.ID }
+func (s *Source) Publication() string { return cmp.Or(s.GuestPublication, "lockstep_"+s.ID) }
 
 // Slot is the name of the pipeline's slot.
-func (s *Source) Slot() string { return fmt.Sprintf("lockstep_%s_%d", s.ID, s.Turn) }
+func (s *Source) Slot() string { return cmp.Or(s.GuestSlot, fmt.Sprint(s.ownPrefix(), s.Turn)) }
+
+// ownPrefix starts the names of the only slots that the pipeline may drop, or take from another process.
+func (s *Source) ownPrefix() string { return "lockstep_" + s.ID + "_" }
 
 // Selects reports whether the patterns choose a table. A partition goes with the table that it is part of.
 func (s *Source) Selects(table *change.Table) bool {

@@ -46,6 +46,8 @@ type stream struct {
 	earlyTables map[uint32]bool
 
 	message  message
+	lsn      change.LSN // of the message, and when it was sent: only for Events
+	sentAt   time.Time
 	open     bool // inside a transaction
 	altered  bool // which has changed the schema
 	current  change.Transaction
@@ -75,7 +77,9 @@ func (s *Source) newStream(request change.Request) *stream {
 func (s *Source) Stream(ctx context.Context, request change.Request) (change.Stream, error) {
 	st := s.newStream(request)
 	err := s.DB.Use(ctx, func(conn *pg.Conn) (err error) {
-		st.records, err = Records(ctx, conn)
+		if !s.guest() {
+			st.records, err = Records(ctx, conn)
+		}
 		return err
 	})
 	if err != nil {
@@ -103,7 +107,7 @@ func (s *stream) connect(ctx context.Context) error {
 		s.inputs = append(s.inputs, spooled)
 		return nil
 	}
-	s.wire, err = s.source.dial(ctx, s.position, s.text)
+	s.wire, err = s.source.dial(ctx, s.position, s.text, !s.request.Events) // a scratch file keeps no positions
 	return err
 }
 
@@ -232,6 +236,9 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 		return nil
 	case len(body) <= walDataHeader || body[0] != walData:
 		return fmt.Errorf("the source sent a malformed frame of %d bytes", len(body))
+	}
+	if s.request.Events {
+		s.lsn, s.sentAt = change.LSN(binary.BigEndian.Uint64(body[1:])), timeOf(int64(binary.BigEndian.Uint64(body[17:])))
 	}
 	body = body[walDataHeader:]
 	switch {

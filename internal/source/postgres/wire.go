@@ -48,9 +48,9 @@ type wire struct {
 }
 
 // dial starts streaming, taking the slot from any process that has lost the pipeline but still has a connection.
-func (s *Source) dial(ctx context.Context, from change.LSN, text bool) (*wire, error) {
+func (s *Source) dial(ctx context.Context, from change.LSN, text, inProgress bool) (*wire, error) {
 	for attempt := 0; ; attempt++ {
-		w, err := s.startAt(ctx, from, text, true)
+		w, err := s.startAt(ctx, from, text, inProgress)
 		if !pg.Is(err, pg.ObjectInUse) || attempt == 50 {
 			return w, err
 		}
