@@ -105,7 +105,7 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 				same++
 			}
 			from := max(0, same-70)
-			t.Errorf("%.50s ... %s\nDebezium: %.230s\nLockstep: %.230s", key, key[max(0, len(key)-50):], a[from:], b[from:])
+			t.Errorf("%.50s ... %s\nDebezium: %.600s\nLockstep: %.600s", key, key[max(0, len(key)-50):], a[from:], b[from:])
 		}
 	}
 	a, b := theirs.Records("__debezium-heartbeat.flat")[0], ours.Records("__debezium-heartbeat.flat")[0]

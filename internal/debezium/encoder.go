@@ -45,9 +45,10 @@ type Encoder struct {
 
 // NewEncoder returns an encoder that hands its messages to send.
 func (o *Options) NewEncoder(catalog *Catalog, send func(context.Context, Message) error) *Encoder {
-	e := &Encoder{Options: o, Catalog: catalog, Send: send, tables: map[uint32]*table{}, warned: map[string]bool{}, others: newOtherSchemas()}
+	e := &Encoder{Options: o, Catalog: catalog, Send: send, tables: map[uint32]*table{}, warned: map[string]bool{}, others: o.newOtherSchemas()}
 	c := &e.constant
 	c.version, c.connector, c.name, c.database, c.no = text(Version), text("postgresql"), text(o.Prefix), text(catalog.Database), text("false")
+	c.no.set = o.native // Debezium leaves it to the default
 	return e
 }
 
@@ -116,9 +117,6 @@ func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Pl
 		now := time.Now()
 		copy(v.items, []value{before, after, e.source(at, t.schema, t.name), block, e.arena.keep(append(e.arena.bytes, op)),
 			integer(now.UnixMilli()), integer(now.UnixMicro()), integer(now.UnixNano())})
-		if op == 't' { // Debezium leaves this to the default
-			v.items[2].items[4] = value{}
-		}
 		err := e.emit(ctx, record{t.topic, key, datum{t.envelope, v}, headers})
 		if err == nil && op == 'd' && e.tombstones && (key.schema != nil || !e.native) {
 			err = e.emit(ctx, record{topic: t.topic, key: key, headers: headers})
@@ -260,7 +258,9 @@ func (e *Encoder) emit(ctx context.Context, r record) (err error) {
 		out, err = e.keys.convert(ctx, out, r.topic, r.key)
 	}
 	split := len(out)
-	if err == nil && r.value.set {
+	_, isJSON := e.Options.values.(jsonConverter)
+	hasValue := r.value.set || r.value.schema != nil && isJSON // which alone has a form for null
+	if err == nil && hasValue {
 		out, err = e.Options.values.convert(ctx, out, r.topic, r.value)
 	}
 	if err != nil {
@@ -269,11 +269,11 @@ func (e *Encoder) emit(ctx context.Context, r record) (err error) {
 	if cap(out) <= 1<<20 {
 		e.buffer, out = out, append([]byte{}, out...)
 	}
-	m := Message{Topic: r.topic, Headers: r.headers}
+	m := Message{Topic: r.topic, Headers: r.headers, Pinned: r.topic == e.heartbeatTopic}
 	if r.key.schema != nil && r.key.set {
 		m.Key = out[:split:split]
 	}
-	if r.value.set {
+	if hasValue {
 		m.Value = out[split:]
 	}
 	return e.Send(ctx, m)

@@ -20,7 +20,7 @@ func blockSchema() *schema {
 		field{"data_collection_order", plain(kindInt64)}).orNull()
 }
 
-func newOtherSchemas() otherSchemas {
+func (o *Options) newOtherSchemas() otherSchemas {
 	const common, postgres = "io.debezium.connector.common.", "io.debezium.connector.postgresql."
 	word, long := plain(kindString), plain(kindInt64)
 	collection := structOf("event.collection", 1, field{"data_collection", word}, field{"event_count", long})
@@ -35,7 +35,7 @@ func newOtherSchemas() otherSchemas {
 		messageKey:   structOf(postgres+"MessageKey", 1, field{"prefix", optional(kindString)}),
 		message: structOf(postgres+"MessageValue", 1, field{"op", word}, field{"ts_ms", optional(kindInt64)}, field{"source", sourceSchema()},
 			field{"transaction", blockSchema()},
-			field{"message", structOf(postgres+"Message", 1, field{"prefix", optional(kindString)}, field{"content", optional(kindBytes)})}),
+			field{"message", structOf(postgres+"Message", 1, field{"prefix", optional(kindString)}, field{"content", o.unknown().orNull()})}),
 		ddlKey: structOf("lockstep.SchemaChangeKey", 1, field{"databaseName", word}),
 		ddl: structOf("lockstep.SchemaChangeValue", 1, field{"source", sourceSchema()}, field{"ts_ms", long}, field{"type", word},
 			field{"ddl", optional(kindString)}, field{"before", shape}, field{"after", shape}, field{"rewritten", plain(kindBoolean)}),
@@ -105,7 +105,8 @@ func (e *Encoder) Logical(ctx context.Context, m *change.LogicalMessage, at *Pla
 	if err != nil {
 		return err
 	}
-	v := list(text("m"), integer(time.Now().UnixMilli()), e.source(at, text(""), text("")), block, list(text(m.Prefix), raw(m.Content)))
+	content, _ := e.unknown().parse(&e.arena, m.Content)
+	v := list(text("m"), integer(time.Now().UnixMilli()), e.source(at, text(""), text("")), block, list(text(m.Prefix), content))
 	return e.emit(ctx, record{topic: e.Prefix + ".message", key: datum{e.others.messageKey, list(text(m.Prefix))}, value: datum{e.others.message, v}})
 }
 

@@ -39,6 +39,9 @@ func (o *Options) numeric(precision, scale int) mapping {
 			case "-Infinity":
 				return text("NEGATIVE_INFINITY"), nil
 			}
+			if _, fraction, _ := bytes.Cut(in, []byte(".")); len(fraction) < scale { // only a default has too few
+				return raw(fmt.Appendf(nil, "%s.%s%s", bytes.Split(in, []byte("."))[0], fraction, bytes.Repeat([]byte("0"), scale-len(fraction)))), nil
+			}
 			return raw(in), nil
 		}}
 	case precision == 0:

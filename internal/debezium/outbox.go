@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"slices"
 	"strings"
 )
 
@@ -117,6 +118,9 @@ func expandArray(decoder *json.Decoder, name string) datum {
 	if of == nil {
 		of = optional(kindString)
 	}
+	if slices.ContainsFunc(members, func(m datum) bool { return !m.set }) {
+		of = of.orNull()
+	}
 	d := datum{arrayOf(of).orNull(), list()}
 	for _, member := range members {
 		d.value.items = append(d.value.items, fit(member, of))
@@ -139,10 +143,11 @@ func widen(a, b *schema) *schema {
 		return optional(kindString)
 	}
 	wide := a.clone()
+	wide.optional = a.kind != kindStruct
 	wide.items = widen(a.items, b.items)
 	for _, f := range b.fields {
 		if i := wide.index(f.name); i >= 0 {
-			wide.fields[i].schema = widen(wide.fields[i].schema, f.schema)
+			wide.fields[i].schema = widen(wide.fields[i].schema, f.schema).orNull()
 		} else {
 			wide.fields = append(wide.fields, f)
 		}

@@ -157,6 +157,7 @@ type Message struct {
 	Topic      string
 	Key, Value []byte // nil for none
 	Headers    []Header
+	Pinned     bool // to the first partition, like all of its topic
 }
 
 // Header is a header of a Message.

@@ -82,7 +82,7 @@ func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []s
 		if !known {
 			m = o.unknown()
 		}
-		if !known && !o.includeUnknown || !shown && !slices.Contains(keyNames, f.Name) {
+		if !known && !o.includes(catalog, f.TypeID) || !shown && !slices.Contains(keyNames, f.Name) {
 			continue
 		}
 		c := column{mapping: m, name: f.Name, place: place, identity: f.Identity || layout.Full}
@@ -173,7 +173,7 @@ func (o *Options) Losses(catalog *Catalog, tables []*change.Table) (losses []str
 			switch {
 			case !o.Takes(t.Schema, t.Name):
 				continue
-			case !o.columns.takes(name) || !known && o.includeUnknown:
+			case !o.columns.takes(name) || !known && o.includes(catalog, c.TypeID):
 			case !known:
 				omitted = append(omitted, name)
 			case !c.NotNull && o.replacesNull && !o.native && m.defaultOf(c.Default).set:

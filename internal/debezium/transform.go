@@ -147,7 +147,7 @@ func (a addition) from(envelope datum) datum {
 	return envelope.member(a.field)
 }
 
-// readDeletes says what becomes of a delete (drop, none or rewrite) and of its tombstone, under the old properties or the new.
+// readDeletes says what becomes of a delete (drop, none, rewrite or delete-to-tombstone) and of its tombstone, under the old properties or the new.
 func readDeletes(p *Properties, at string) (deletes string, tombstones bool) {
 	deletes, tombstones = p.Choice(at+"delete.handling.mode", "drop", "none", "rewrite"), !p.Flag(at+"drop.tombstones", true)
 	mode := at + "delete.tombstone.handling.mode"
@@ -155,7 +155,7 @@ func readDeletes(p *Properties, at string) (deletes string, tombstones bool) {
 		return deletes, tombstones
 	}
 	switch choice := p.Choice(mode, "tombstone", "drop", "rewrite", "rewrite-with-tombstone", "delete-to-tombstone"); choice {
-	case "tombstone", "delete-to-tombstone":
+	case "tombstone":
 		return "none", false
 	case "rewrite-with-tombstone":
 		return "rewrite", true
@@ -192,6 +192,10 @@ func readUnwrap(p *Properties, at string) transform {
 			r.headers = append(r.headers, headerOf(a.name, a.from(envelope)))
 		}
 		if op == "d" && deletes == "none" {
+			r.value = row
+			return true, nil
+		}
+		if op == "d" && deletes == "delete-to-tombstone" {
 			r.value = datum{}
 			return true, nil
 		}

@@ -2,6 +2,7 @@ package debezium
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/md5"
 	"encoding/base64"
 	"encoding/binary"
@@ -9,8 +10,10 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf16"
 )
 
 // A parser reads PostgreSQL's text form.
@@ -182,7 +185,7 @@ func (o *Options) hstore() mapping {
 			next, in = item(in)
 			v.items, in = append(v.items, next), bytes.TrimLeft(in, "=>, ")
 		}
-		return v, nil
+		return list(inJavaOrder(v.items)...), nil
 	}
 	if o.hstores == "map" {
 		return mapping{schema: pairs, parse: parse}
@@ -193,21 +196,42 @@ func (o *Options) hstore() mapping {
 	}}
 }
 
+// unlisted are the types whose arrays Debezium leaves out, whatever include.unknown.datatypes says.
+var unlisted = []string{"money", "interval", "xml", "point", "bit", "varbit", "tsvector", "name"}
+
+// includes reports whether a column of a type that Debezium does not know is sent.
+func (o *Options) includes(catalog *Catalog, id uint32) bool {
+	return o.includeUnknown && (o.native || !slices.Contains(unlisted, catalog.Types[catalog.Types[id].Element].Name))
+}
+
+// inJavaOrder sorts keys and values as a HashMap would list them.
+func inJavaOrder(items []value) []value {
+	buckets := uint32(16)
+	for int(buckets)*3/4 < len(items)/2 {
+		buckets *= 2
+	}
+	bucket := func(pair []value) (hash uint32) {
+		for _, unit := range utf16.Encode(bytes.Runes(pair[0].bytes)) {
+			hash = 31*hash + uint32(unit)
+		}
+		return (hash ^ hash>>16) % buckets
+	}
+	return slices.Concat(slices.SortedStableFunc(slices.Chunk(items, 2), func(a, b []value) int { return cmp.Compare(bucket(a), bucket(b)) })...)
+}
+
 var errDimensions = errors.New("an array must have one dimension and start at 1")
 
 func (o *Options) array(catalog *Catalog, element uint32, modifier int32) (mapping, bool) {
 	t := catalog.Types[element]
-	switch t.Name {
-	case "bytea", "money", "interval", "xml", "point", "bit", "varbit", "hstore", "tsvector", "name":
-		return mapping{}, false
-	case "time", "timestamp", "timestamptz":
-		modifier = -1
-	}
 	of, known := o.mapType(catalog, element, modifier)
-	if !known {
+	strange := !o.native && (!known || t.Base != 0) // Debezium does not look through a domain here
+	if strange {
+		of, known = o.unknown(), o.includeUnknown
+	}
+	if !known || slices.Contains(unlisted, t.Name) {
 		return mapping{}, false
 	}
-	of.optional = !t.Enum || o.native
+	of.optional = o.native || !t.Enum && !strange
 	return mapping{schema: arrayOf(of.schema), parse: func(a *arena, in []byte) (v value, err error) {
 		if len(in) < 2 || in[0] != '{' || in[1] == '{' {
 			return v, errDimensions
@@ -218,7 +242,7 @@ func (o *Options) array(catalog *Catalog, element uint32, modifier int32) (mappi
 			if next, in = item(in); next.set {
 				next, err = of.parse(a, next.bytes)
 			} else if !of.optional {
-				err = errors.New("an array of enums cannot hold NULL")
+				err = errors.New("an array of this type cannot hold NULL")
 			}
 			v.items = append(v.items, next)
 		}

@@ -248,7 +248,9 @@ func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string,
 	for i := 0; i < len(l.queue) && !more && err == nil; i++ {
 		more, err = l.hasRows(ctx, l.queue[i])
 	}
-	if more {
+	if more && c.only && c.opening == "first" {
+		return "first", err
+	} else if more {
 		return "last_in_data_collection", err
 	}
 	return "last", err

@@ -41,12 +41,23 @@ type Output struct {
 	admin      *kadm.Client
 	follower   follower
 
-	producer *kgo.Client
-	limits   sync.Map // of the topics that are known to exist: their largest record
-	mu       sync.Mutex
-	open     atomic.Bool
-	failure  *atomic.Pointer[error] // the first record that this producer could not deliver
-	promise  func(*kgo.Record, error)
+	producer    *kgo.Client
+	limits      sync.Map // of the topics that are known to exist: their largest record
+	partitioner partitioner
+	mu          sync.Mutex
+	open        atomic.Bool
+	failure     *atomic.Pointer[error] // the first record that this producer could not deliver
+	promise     func(*kgo.Record, error)
+}
+
+// partitioner is the Java client's, but for topics whose messages are pinned.
+type partitioner struct{ pinned sync.Map }
+
+func (p *partitioner) ForTopic(topic string) kgo.TopicPartitioner {
+	if _, pinned := p.pinned.Load(topic); pinned {
+		return kgo.ManualPartitioner().ForTopic(topic)
+	}
+	return kgo.StickyKeyPartitioner(nil).ForTopic(topic)
 }
 
 // Open returns a pipeline's output. It does not connect.
@@ -89,7 +100,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 		}
 	}
 	o.producer, err = o.newClient(kgo.TransactionalID(o.stateTopic), kgo.TransactionTimeout(transactionLimit), kgo.ProducerBatchCompression(o.compression),
-		kgo.RecordPartitioner(kgo.StickyKeyPartitioner(nil)), kgo.MaxBufferedRecords(50_000), kgo.ConcurrentTransactionsBackoff(time.Millisecond),
+		kgo.RecordPartitioner(&o.partitioner), kgo.MaxBufferedRecords(50_000), kgo.ConcurrentTransactionsBackoff(time.Millisecond),
 		kgo.UnknownTopicRetries(50), kgo.ProducerBatchMaxBytesFn(func(topic string) int32 {
 			if limit, known := o.limits.Load(topic); known {
 				return int32(limit.(int))
@@ -145,6 +156,9 @@ func (o *Output) Send(ctx context.Context, m debezium.Message) error {
 	if size > limit {
 		return o.stop(fmt.Sprintf("a record of %d bytes is over the limit of %d for the topic %s", size, limit, m.Topic),
 			"raise the topic's max.message.bytes, or leave the large column out with --property column.exclude.list=schema.table.column; then run again")
+	}
+	if m.Pinned {
+		o.partitioner.pinned.Store(m.Topic, true)
 	}
 	o.producer.Produce(ctx, record, o.promise)
 	if o.producer.BufferedProduceBytes() > bufferedBytes {

@@ -1,5 +1,5 @@
 INSERT INTO numbers SELECT id + 10, bo, b1, b9, vb, vb20, i2, i8, o, f4, f8, n, n0, nv, m, p FROM numbers;
-UPDATE texts SET v = v;
+UPDATE texts SET nm = NULL; -- Debezium streams every value of the type name as null
 UPDATE times SET d = d;
 INSERT INTO times (id, d) VALUES (6, 'infinity'), (7, '-infinity');
 UPDATE arrays SET i2 = i2;

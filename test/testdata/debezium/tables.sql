@@ -81,7 +81,7 @@ INSERT INTO unique_only VALUES (1, 'a');
 
 CREATE TABLE rare_arrays (id int PRIMARY KEY, by bytea[], m money[], iv interval[], x xml[], pt point[], b varbit[], h hstore[], l ltree[], ci citext[], nm name[],
   ch "char"[], t3 timestamp(3)[], z3 timestamptz(3)[], d label[]);
-INSERT INTO rare_arrays (id) VALUES (1);
+INSERT INTO rare_arrays (id, h, l, ci, t3, z3, d) VALUES (1, '{a=>b}', '{a.b}', '{X}', '{2020-01-01}', '{2020-01-01}', '{x}');
 
 CREATE TABLE "Odd Name$" ("Id" int PRIMARY KEY, "a b" text);
 INSERT INTO "Odd Name$" VALUES (1, 'x');
