@@ -264,7 +264,7 @@ func (c call) offsets() (int, any, error) {
 	position, err := c.task.feed.Position(c.Context())
 	offsets := []object{}
 	if lsn := uint64(position); lsn != 0 {
-		offsets = append(offsets, object{"partition": object{"server": c.task.Config["topic.prefix"]}, "offset": object{"lsn": lsn, "lsn_proc": lsn, "lsn_commit": lsn}})
+		offsets = append(offsets, object{"partition": object{"server": c.task.Config["topic.prefix"]}, "offset": object{"lsn": lsn, "lsn_commit": lsn}})
 	}
 	return http.StatusOK, object{"offsets": offsets}, err
 }
