@@ -92,7 +92,7 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 	await(2)
 	time.Sleep(2 * time.Second) // Debezium's topics do not arrive together
 
-	want, got := comparable(theirs.Records(prefixes...)), comparable(ours.Records(prefixes...))
+	want, got := byKey(theirs.Records(prefixes...)), byKey(ours.Records(prefixes...))
 	if len(want) < 150 {
 		t.Fatalf("Debezium wrote only %d keys", len(want))
 	}
@@ -109,7 +109,7 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 		}
 	}
 	a, b := theirs.Records("__debezium-heartbeat.flat")[0], ours.Records("__debezium-heartbeat.flat")[0]
-	if want, got := comparable([]*kgo.Record{a}), comparable([]*kgo.Record{b}); !maps.Equal(want, got) {
+	if want, got := byKey([]*kgo.Record{a}), byKey([]*kgo.Record{b}); !maps.Equal(want, got) {
 		t.Errorf("heartbeats differ:\n%v\n%v", want, got)
 	}
 	for _, prefix := range prefixes {
@@ -129,8 +129,8 @@ var allowed = [][2]string{
 
 var collections = regexp.MustCompile(`\{"data_collection":.*\}\]`)
 
-// comparable returns, for each topic, partition and key, all that was written, in order.
-func comparable(records []*kgo.Record) map[string]string {
+// byKey returns, for each topic, partition and key, all that was written, in order.
+func byKey(records []*kgo.Record) map[string]string {
 	written := map[string]string{}
 	for _, r := range records {
 		if strings.HasSuffix(r.Topic, ".public.parts") && bytes.Contains(r.Value, []byte(`"table":"parts"`)) {

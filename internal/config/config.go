@@ -57,11 +57,11 @@ func Load(flags *pflag.FlagSet) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
-	return load(flags, nil, file)
+	return merge(flags, nil, file)
 }
 
-// load puts the layers together. What a pipeline in a list has of its own beats them all.
-func load(flags *pflag.FlagSet, own, file map[string][]input) (Config, error) {
+// merge puts the layers together. What a pipeline in a list has of its own beats them all.
+func merge(flags *pflag.FlagSet, own, file map[string][]input) (Config, error) {
 	var config Config
 	for _, s := range settings {
 		inputs := firstGiven(own[s.name], s.fromFlags(flags), s.fromEnvironment(), file[s.name], s.fromDefault())

@@ -114,7 +114,7 @@ func LoadAll(flags *pflag.FlagSet) (shared Config, pipelines []Config, err error
 	}
 	defaults, err := file.given(entries)
 	if err == nil {
-		shared, err = load(flags, nil, defaults)
+		shared, err = merge(flags, nil, defaults)
 	}
 	if err != nil {
 		return shared, nil, err
@@ -131,7 +131,7 @@ func LoadAll(flags *pflag.FlagSet) (shared Config, pipelines []Config, err error
 		if err != nil {
 			return shared, nil, err
 		}
-		pipeline, err := load(flags, own, defaults)
+		pipeline, err := merge(flags, own, defaults)
 		if err == nil && (pipeline.Source == "" || pipeline.Target == "") {
 			err = fmt.Errorf("%s: a pipeline needs a source and a target", file.at(item))
 		}

@@ -51,6 +51,8 @@ func ParseOptions(prefix string, given map[string]string, native bool) (*Options
 	o.readTypes(p)
 	o.readEvents(p)
 	o.keys, o.values = o.readConverter(p, "key"), o.readConverter(p, "value")
+	_, plainText := o.values.(stringConverter) // which cannot hold a table's columns
+	o.schemaChanges = p.Flag("lockstep.schema.changes", native && !plainText)
 	adjustments := []string{"none", "avro"}
 	if native && !o.JSON() {
 		slices.Reverse(adjustments)
@@ -98,7 +100,6 @@ func (o *Options) readEvents(p *Properties) {
 	}
 	o.tombstones = p.Flag("tombstones.on.delete", true)
 	o.transactions = p.Flag("provide.transaction.metadata", false)
-	o.schemaChanges = p.Flag("lockstep.schema.changes", o.native)
 	o.Heartbeat = time.Duration(p.Number("heartbeat.interval.ms", 0)) * time.Millisecond
 	o.transactionTopic = o.Prefix + "." + p.Text("topic.transaction", "transaction")
 	o.heartbeatTopic = p.Text("topic.heartbeat.prefix", "__debezium-heartbeat") + "." + o.Prefix

@@ -1,7 +1,7 @@
 package debezium
 
 import (
-	"fmt"
+	"errors"
 	"maps"
 	"regexp"
 	"slices"
@@ -95,7 +95,7 @@ func (p *Properties) Err() error {
 	if len(p.problems) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%s", strings.Join(p.problems, "; "))
+	return errors.New(strings.Join(p.problems, "; "))
 }
 
 // pattern compiles an expression that must match the whole of a text.

@@ -41,6 +41,10 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 	if err := confirm([]string{fmt.Sprintf("Send every row of %d tables to %s again, as snapshot events.", len(tables), l.out.Label())}); err != nil {
 		return err
 	}
+	running, err := l.running(ctx)
+	if err != nil {
+		return err
+	}
 	err = l.alone(ctx, func(ctx context.Context, e *engine) error {
 		if err := e.prepare(ctx, patterns == nil); err != nil {
 			return err
@@ -55,7 +59,9 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 	if err != nil {
 		return err
 	}
-	// A `run` that was up has been waiting for the lease, and so comes first. If none was, this takes its place.
+	if running { // leave the sending to it, since standard output is a process's own
+		return f.Wait(ctx)
+	}
 	whole := *f
 	whole.Selection = config.Selection{}
 	return whole.Run(ctx, true)

@@ -73,8 +73,8 @@ func (e *engine) claim(ctx context.Context) (err error) {
 	return err
 }
 
-// vet logs what a check has to warn of, and for a new pipeline, returns its obstacles.
-func (e *engine) vet(ctx context.Context) error {
+// vet returns the obstacles to a new pipeline, and can log what a check has to warn of.
+func (e *engine) vet(ctx context.Context, warn bool) error {
 	report, err := e.check(ctx)
 	if err != nil {
 		return err
@@ -83,7 +83,9 @@ func (e *engine) vet(ctx context.Context) error {
 		return pair.Obstacles(obstacles)
 	}
 	for _, finding := range report.Of(pair.Warning) {
-		slog.Warn(finding.Text, "pipeline", e.Name, "advice", finding.Remedy)
+		if warn {
+			slog.Warn(finding.Text, "pipeline", e.Name, "advice", finding.Remedy)
+		}
 	}
 	return nil
 }
@@ -201,7 +203,7 @@ func (e *engine) begin(ctx context.Context, position change.LSN) error {
 func (e *engine) publish(ctx context.Context) error {
 	settings := e.state.Settings
 	exists, err := e.source.Published(ctx, e.conn)
-	if err != nil || exists && !(settings.MadePublication && e.autoCreate() == "filtered") {
+	if err != nil || exists && (!settings.MadePublication || e.autoCreate() != "filtered") {
 		return err
 	}
 	if e.autoCreate() == "disabled" {

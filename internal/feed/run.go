@@ -104,8 +104,8 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 	if e.state.Settings == nil && r.started {
 		return pair.ErrNoPipeline
 	}
-	if !r.vetted {
-		if err := e.vet(ctx); err != nil {
+	if !r.vetted || e.state.Settings == nil { // a slot that it has been waiting for may have gone
+		if err := e.vet(ctx, !r.vetted); err != nil {
 			return err
 		}
 		r.vetted = true

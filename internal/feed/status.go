@@ -39,10 +39,7 @@ func (m *Monitor) Status(ctx context.Context) (status pair.Status, err error) {
 	}
 	l := m.link
 	if err == nil && l.state.Settings != nil {
-		err = l.write(ctx, func(conn *pg.Conn) (err error) {
-			status.Running, err = store.Held(ctx, conn, l.settings.ID)
-			return err
-		})
+		status.Running, err = l.running(ctx)
 	}
 	if err == nil && l.state.Settings != nil {
 		status.WAL, err = l.wal(ctx, l.state)
@@ -59,6 +56,14 @@ func (m *Monitor) Status(ctx context.Context) (status pair.Status, err error) {
 	}
 	l.describe(&status)
 	return status, nil
+}
+
+func (l *link) running(ctx context.Context) (held bool, err error) {
+	err = l.write(ctx, func(conn *pg.Conn) error {
+		held, err = store.Held(ctx, conn, l.settings.ID)
+		return err
+	})
+	return held, err
 }
 
 func (l *link) describe(status *pair.Status) {
@@ -125,7 +130,8 @@ func (f *Feed) wait(ctx context.Context, heedStop bool) error {
 	w := waiter{started: time.Now(), heedStop: heedStop}
 	for {
 		l, err := f.open(ctx)
-		for done := false; err == nil; err = l.read(ctx) {
+		for ; err == nil; err = l.read(ctx) {
+			var done bool
 			if done, err = w.check(ctx, l); done || err != nil {
 				break
 			}

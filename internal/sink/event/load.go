@@ -162,7 +162,7 @@ func (l *loader) plan() (chunks []*chunk) {
 				c.opening, l.begun = "first", true
 			}
 		}
-		if t.NextPage, t.Done = c.End, min(c.End*perPage, t.Member.Bytes); c.End >= t.size.Pages {
+		if t.NextPage, t.Done = c.End, min(c.End*perPage, t.Bytes); c.End >= t.size.Pages {
 			c.End, t.Behind, l.queue = reconcile.Open, false, l.queue[1:]
 		}
 		l.touch(t.Table.ID)

@@ -1,0 +1,42 @@
+package debezium
+
+import "testing"
+
+// The expected values are what Debezium wrote. The tests tagged "outside" ask it again.
+func TestValues(t *testing.T) {
+	t.Parallel()
+	options, err := ParseOptions("test", nil, false)
+	if err != nil {
+		t.Fatal(err)
+	}
+	const numeric12and3 = 12<<16 | 3 + 4
+	for _, c := range []struct {
+		name     string
+		modifier int32
+		in, want string
+	}{
+		{"numeric", numeric12and3, "123456.789", `"B1vNFQ=="`},
+		{"numeric", numeric12and3, "-0.128", `"gA=="`},
+		{"numeric", 30<<16 + 4, "123456789012345678901234567890", `"AY7pD/bDc+DuTj8K0g=="`},
+		{"numeric", -1, "1.2300", `{"scale":2,"value":"ew=="}`},
+		{"money", -1, "$1,234.56", `"AeJA"`},
+		{"float4", -1, "1e+10", "1.0E10"},
+		{"float8", -1, "12345678.9", "1.23456789E7"},
+		{"float8", -1, "-Infinity", `"-Infinity"`},
+		{"bit", 9, "100000011", `"AwE="`},
+		{"text", -1, "é\t😀\x1f", `"é\t\uD83D\uDE00\u001F"`},
+		{"date", -1, "0044-03-15 BC", "-735160"},
+		{"time", -1, "24:00:00", "86400000000"},
+		{"timestamp", -1, "1969-12-31 23:59:59.999999", "-1"},
+		{"timestamptz", 3, "2024-02-29 11:14:15.12+00", `"2024-02-29T11:14:15.120Z"`},
+		{"timetz", -1, "01:00:00+05:30", `"19:30:00Z"`},
+		{"interval", -1, "1 year 2 mons 3 days 04:05:06.789", "37091106789000"},
+		{"hstore", -1, `"a"=>"1", "k"=>"x", "b c"=>NULL`, `"{\"a\":\"1\",\"b c\":null,\"k\":\"x\"}"`},
+	} {
+		m, _ := options.mapType(&Catalog{Types: map[uint32]Type{1: {Name: c.name}}}, 1, c.modifier)
+		v, err := m.parse(&arena{}, []byte(c.in))
+		if got := string(jsonConverter{}.value(nil, m.schema, &v)); got != c.want || err != nil {
+			t.Errorf("%s %q is %s (%v), not %s", c.name, c.in, got, err, c.want)
+		}
+	}
+}
