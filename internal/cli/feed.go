@@ -17,7 +17,7 @@ var sending = []string{"property", "slot", "publication", "no-copy", "on-gap"}
 // pipelineOf checks the settings of a command. For a target of messages the Pair only carries them, for feedOf.
 func pipelineOf(command string, settings config.Config) (*pair.Pair, error) {
 	if !feed.Handles(settings.Target) {
-		if settings.Sending.Given() {
+		if settings.Given() {
 			return nil, errors.New("--property, --slot, --publication, --no-copy and --on-gap need a kafka:// or stdout: target")
 		}
 		return pair.New(settings)

@@ -71,7 +71,7 @@ func (r *runner) once(ctx context.Context, untilCaughtUp bool) error {
 	if r.known = r.known || err == nil || l.state != nil && l.state.Settings != nil; err != nil {
 		return err
 	}
-	if !r.Selection.IsZero() && !r.Selection.Equal(l.settings.Selection) {
+	if !r.IsZero() && !r.Equal(l.settings.Selection) {
 		return errors.New("the pipeline was set up with other tables: leave --table and --exclude-table out to go on with the stored ones, or lockstep drop it")
 	}
 	group, ctx := errgroup.WithContext(ctx)
