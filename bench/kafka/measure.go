@@ -85,7 +85,7 @@ func (l lab) measure(ctx context.Context, name string, who contender) (r result,
 	if err = errors.Join(err, errEnd, sql("INSERT INTO pings VALUES (-1)"), sql("CHECKPOINT"), who.start()); err == nil {
 		r.stream, err = l.rate(ctx, client, name, before)
 	}
-	log.Printf("%s: %+v", name, r)
+	log.Printf("%s has been measured", name)
 	return r, err
 }
 
