@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test test-outside test-all chaos size fuzz lint demo bench clean
+.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-kafka clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -18,7 +18,8 @@ test:
 
 # Tests against other people's programs, which it installs.
 test-outside:
-	$(with_postgres) scripts/tool pglogical >/dev/null && CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
+	$(with_postgres) scripts/tool pglogical >/dev/null && scripts/kafka >/dev/null && \
+		CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
 		PATH="$$PATH:$${CHROMIUM%/*}:$${PROMTOOL%/*}" go test -count=1 -timeout 15m -tags outside ./test -run '^TestOutside' $(TESTFLAGS)
 
 test-all: test test-outside
@@ -49,6 +50,9 @@ demo: build
 # For example: make bench BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
 bench: build
 	$(with_postgres) go run ./bench $(BENCHFLAGS)
+
+bench-kafka: build
+	$(with_postgres) go run ./bench/kafka $(BENCHFLAGS)
 
 clean:
 	rm -rf bin
