@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-kafka clean
+.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -47,8 +47,10 @@ lint:
 demo: build
 	$(with_postgres) bin/lockstep demo
 
-# For example: make bench BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
-bench: build
+bench: bench-postgres bench-kafka
+
+# For example: make bench-postgres BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
+bench-postgres: build
 	$(with_postgres) go run ./bench $(BENCHFLAGS)
 
 bench-kafka: build

@@ -51,19 +51,32 @@ type task struct {
 	failure error // guarded by the worker's mu
 }
 
+// format is the version of the file of connectors.
+const format = 1
+
+type connectorsFile struct {
+	Format     int              `json:"format"`
+	Connectors map[string]*task `json:"connectors"`
+}
+
 func (w *Worker) file() string { return filepath.Join(w.Dir, "connectors.json") }
 
 // Start runs the given pipelines and the stored connectors, until the context ends.
 func (w *Worker) Start(ctx context.Context, pipelines map[string]func(context.Context) error) error {
 	w.ctx, w.tasks = ctx, map[string]*task{}
-	stored := map[string]*task{}
+	saved := connectorsFile{Format: format}
 	content, err := os.ReadFile(w.file())
 	if err == nil {
-		err = json.Unmarshal(content, &stored)
+		err = json.Unmarshal(content, &saved)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("reading the connectors in %s: %w", w.file(), err)
 	}
+	if saved.Format > format {
+		return fmt.Errorf("%s has format %d, which a newer Lockstep wrote: run that one", w.file(), saved.Format)
+	}
+	stored := map[string]*task{}
+	maps.Copy(stored, saved.Connectors)
 	for name, run := range pipelines {
 		if stored[name] != nil {
 			return fmt.Errorf("both a pipeline in the file and a stored connector are named %s", name)
@@ -148,7 +161,7 @@ func (w *Worker) replace(name string, next *task) error {
 	w.mu.Unlock()
 	stored[name] = next
 	maps.DeleteFunc(stored, func(_ string, t *task) bool { return t == nil || t.Config == nil })
-	content, _ := json.MarshalIndent(stored, "", "  ")
+	content, _ := json.MarshalIndent(connectorsFile{format, stored}, "", "  ")
 	if err := os.MkdirAll(w.Dir, 0o700); err != nil {
 		return err
 	}
