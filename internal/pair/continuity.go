@@ -16,22 +16,27 @@ import (
 // Second, that the slot still reaches back to the target's position; if not, a new slot and a reconcile mend it.
 
 // divergence says why the source's history is not the one that the target has followed, or returns "".
-func (l *link) divergence(history source.History) string {
+func (l *link) divergence(ctx context.Context, history source.History) (string, error) {
 	f := l.follower()
 	if f.System == "" {
-		return ""
+		return "", nil
 	}
 	if reason := history.Excludes(source.Origin{System: f.System, Timeline: f.Timeline}, f.Position); reason != "" {
-		return reason
+		return reason, nil
 	}
-	switch {
-	case l.from.end == nil:
-		return "it has no record of the pipeline"
-	case history.Timeline == f.Timeline && l.from.end.Witness < f.Witness && !l.from.Standby:
-		// A copy of its files, started again, has the same timeline and soon as much WAL.
-		return "it has gone back in time, as after a restore from a backup"
+	if l.from.end == nil {
+		return "it has no record of the pipeline", nil
 	}
-	return ""
+	if history.Timeline != f.Timeline || l.from.Standby {
+		return "", nil
+	}
+	// A copy of its files, started again, has the same timeline and soon as much WAL, so only the witness tells.
+	// A running pipeline raises the source's first, so that one must be read after the target's.
+	witness, err := l.from.conn.LSN(ctx, "SELECT witness FROM lockstep.pipeline WHERE id = $1", l.id())
+	if err != nil || witness >= f.Witness {
+		return "", err
+	}
+	return "it has gone back in time, as after a restore from a backup", nil
 }
 
 func (e *engine) proveContinuity(ctx context.Context) error {
@@ -43,12 +48,11 @@ func (e *engine) proveContinuity(ctx context.Context) error {
 	if e.from.Standby && history.System == f.System && f.Position > history.End {
 		return fmt.Errorf("the standby has yet to replay as far as the target has come: %w", pg.ErrRetry)
 	}
-	if e.from.end != nil { // the source's witness was read before the target's, and must not be the older for that
-		if e.from.end.Witness, err = e.from.conn.LSN(ctx, "SELECT witness FROM lockstep.pipeline WHERE id = $1", e.id()); err != nil {
-			return err
-		}
+	reason, err := e.divergence(ctx, history)
+	if err != nil {
+		return err
 	}
-	if reason := e.divergence(history); reason != "" {
+	if reason != "" {
 		return &change.Stop{Position: f.Position, Cause: "the source is not the history that the target has followed: " + reason,
 			Remedy: "the target may hold changes that the source has lost, so save what you need from it; then lockstep resync makes it equal to this source"}
 	}

@@ -77,7 +77,11 @@ func (l *link) planResync(ctx context.Context) (plan []string, chosen func(*chan
 	if err != nil {
 		return nil, nil, err
 	}
-	if reason := l.divergence(history); reason != "" {
+	reason, err := l.divergence(ctx, history)
+	if err != nil {
+		return nil, nil, err
+	}
+	if reason != "" {
 		if len(l.narrowing(l.Tables)) > 0 {
 			return nil, nil, &change.Stop{Cause: "the source is not the history that the target has followed: " + reason, Remedy: "lockstep resync, with no --table"}
 		}
@@ -102,9 +106,13 @@ func (l *link) adoptAgain(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	reason, err := l.divergence(ctx, history)
+	if err != nil {
+		return err
+	}
 	f := l.follower()
 	err = l.to.conn.Atomically(ctx, func() error {
-		if l.divergence(history) == "" {
+		if reason == "" {
 			return store.Update(ctx, l.to.conn, l.id(), "adopt = adopt OR $2", len(l.narrowing(l.Tables)) == 0)
 		}
 		slog.Warn("starting again from the source's present state")
