@@ -22,11 +22,10 @@ type End struct {
 	PeerLabel    string           `json:"peer_label"`
 	Selection    config.Selection `json:"selection"`
 	Limits
-	Gate     Gate       `json:"gate"`
-	Keeper   string     `json:"keeper"`
-	Witness  change.LSN `json:"witness"`
-	Dropped  bool       `json:"dropped"`
-	Follower *Follower  `json:"follower"` // nil if this end has never been the target
+	Gate     Gate      `json:"gate"`
+	Keeper   string    `json:"keeper"`
+	Dropped  bool      `json:"dropped"`
+	Follower *Follower `json:"follower"` // nil if this end has never been the target
 }
 
 // Limits say what to do about the WAL that a pipeline keeps on its source.
