@@ -31,7 +31,7 @@ type Feed struct {
 
 	source, primary pg.DB
 	prefix          string
-	output          func() (event.Output, error)
+	output          func() (event.Messenger, error)
 }
 
 // Connector is what a connector's configuration says, besides the settings that any pipeline has.
@@ -66,13 +66,13 @@ func New(settings config.Config, connector *Connector) (f *Feed, err error) {
 		if err != nil {
 			return nil, err
 		}
-		f.prefix, f.output = out.Prefix, func() (event.Output, error) { return stdout.New(f.Target, f.source.Label+"/"+f.Name) }
+		f.prefix, f.output = out.Prefix, func() (event.Messenger, error) { return stdout.New(f.Target, f.source.Label+"/"+f.Name) }
 	} else {
 		cluster, err := kafka.Parse(f.Target)
 		if err != nil {
 			return nil, err
 		}
-		f.prefix, f.output = cluster.Prefix, func() (event.Output, error) { return cluster.Open(f.Name) }
+		f.prefix, f.output = cluster.Prefix, func() (event.Messenger, error) { return cluster.Open(f.Name) }
 	}
 	if connector != nil { // which is whole by itself, while other settings may only add to the stored ones
 		_, err = debezium.ParseOptions(f.prefix, f.Properties, false)
@@ -85,7 +85,7 @@ func New(settings config.Config, connector *Connector) (f *Feed, err error) {
 // link is a pipeline's two ends, connected.
 type link struct {
 	*Feed
-	out   event.Output
+	out   event.Messenger
 	conn  *pg.Conn
 	who   pg.Identity
 	state *event.State

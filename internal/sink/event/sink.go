@@ -1,5 +1,3 @@
-// Package event is the sink for targets that keep every change as a message of its own. It decides what is sent and
-// when that is committed. An Output only has to commit messages together with a few entries of state.
 package event
 
 import (
@@ -14,25 +12,6 @@ import (
 	"lockstep/internal/pg"
 )
 
-// Output is a target for messages.
-type Output interface {
-	// Label names the target for people. It holds no secret.
-	Label() string
-	// Identity tells the target from any other, whatever its address.
-	Identity(ctx context.Context) (string, error)
-	// Read returns the committed entries, and disturbs no writer.
-	Read(ctx context.Context) (map[string][]byte, error)
-	// Claim is Read, but first abandons what is not committed and shuts out any other writer.
-	Claim(ctx context.Context) (map[string][]byte, error)
-	// Send adds a message to the next commit. Several goroutines may call it at once.
-	Send(ctx context.Context, message debezium.Message) error
-	// Commit stores entries with the messages. A nil entry is removed.
-	Commit(ctx context.Context, entries map[string][]byte) error
-	// Drop removes the entries, and leaves the messages.
-	Drop(ctx context.Context) error
-	Close()
-}
-
 // A source transaction is continued in the next commit after this many changes, or this long, which is well within the
 // time that Kafka gives a transaction.
 const (
@@ -42,7 +21,7 @@ const (
 
 // Sink implements change.Sink.
 type Sink struct {
-	Output  Output
+	Output  Messenger
 	Options *debezium.Options
 	Source  pg.DB
 	Workers int

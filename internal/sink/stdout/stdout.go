@@ -9,7 +9,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -18,16 +17,16 @@ import (
 
 	"lockstep/internal/debezium"
 	"lockstep/internal/durable"
+	"lockstep/internal/sink/event"
 )
 
-// Output implements event.Output.
+// Output implements event.Messenger.
 type Output struct {
+	event.File
 	Prefix string
 
-	file    string
-	entries map[string]json.RawMessage
-	mu      sync.Mutex
-	out     *bufio.Writer
+	mu  sync.Mutex
+	out *bufio.Writer
 }
 
 // New reads a URL like stdout:prefix?state=file. The key tells this pipeline's file from others.
@@ -42,46 +41,13 @@ func New(target, key string) (*Output, error) {
 		file = filepath.Join(durable.Dir(), url.PathEscape(key+"/"+prefix)+".json")
 	}
 	file, err = filepath.Abs(file)
-	return &Output{Prefix: cmp.Or(prefix, "lockstep"), file: file, out: bufio.NewWriterSize(os.Stdout, 256<<10)}, err
+	return &Output{Prefix: cmp.Or(prefix, "lockstep"), File: event.File{Path: file}, out: bufio.NewWriterSize(os.Stdout, 256<<10)}, err
 }
 
-// Label implements event.Output.
+// Label implements event.Messenger.
 func (o *Output) Label() string { return "stdout:" + o.Prefix }
 
-// Identity implements event.Output.
-func (o *Output) Identity(context.Context) (string, error) { return o.file, nil }
-
-// Read implements event.Output.
-func (o *Output) Read(context.Context) (map[string][]byte, error) {
-	content, err := os.ReadFile(o.file)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	var stored map[string]json.RawMessage
-	if err == nil {
-		err = json.Unmarshal(content, &stored)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("reading the position in %s: %w", o.file, err)
-	}
-	entries := map[string][]byte{}
-	for key, entry := range stored {
-		entries[key] = entry
-	}
-	return entries, nil
-}
-
-// Claim implements event.Output.
-func (o *Output) Claim(ctx context.Context) (map[string][]byte, error) {
-	entries, err := o.Read(ctx)
-	o.entries = map[string]json.RawMessage{}
-	for key, entry := range entries {
-		o.entries[key] = entry
-	}
-	return entries, errors.Join(err, os.MkdirAll(filepath.Dir(o.file), 0o700))
-}
-
-// Send implements event.Output.
+// Send implements event.Messenger.
 func (o *Output) Send(_ context.Context, m debezium.Message) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -110,22 +76,13 @@ func orNull(content []byte) []byte {
 	return content
 }
 
-// Commit implements event.Output.
-func (o *Output) Commit(_ context.Context, entries map[string][]byte) error {
+// Commit implements event.Messenger.
+func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err := o.out.Flush(); err != nil {
 		return err
 	}
-	for key, entry := range entries {
-		if o.entries[key] = entry; entry == nil {
-			delete(o.entries, key)
-		}
-	}
-	content, _ := json.Marshal(o.entries)
-	return durable.Write(o.file, content)
+	return o.File.Commit(ctx, entries)
 }
 
-// Drop implements event.Output.
-func (o *Output) Drop(context.Context) error { return os.RemoveAll(o.file) }
-
-// Close implements event.Output.
+// Close implements event.Messenger.
 func (o *Output) Close() {}
