@@ -23,6 +23,8 @@ import (
 var (
 	binary                     string
 	sourceServer, targetServer *scratch.Server // shared by all tests, so never stop them
+	// afterAll holds what stops the servers that were started on first use.
+	afterAll = make(chan func(), 16)
 )
 
 func TestMain(m *testing.M) {
@@ -65,6 +67,9 @@ func runTests(m *testing.M) error {
 		return err
 	}
 	m.Run()
+	for len(afterAll) > 0 {
+		(<-afterAll)()
+	}
 	return nil
 }
 
