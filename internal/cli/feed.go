@@ -18,7 +18,7 @@ var sending = []string{"property", "slot", "publication", "no-copy", "on-gap"}
 func pipelineOf(command string, settings config.Config) (*pair.Pair, error) {
 	if !feed.Handles(settings.Target) {
 		if settings.Given() {
-			return nil, errors.New("--property, --slot, --publication, --no-copy and --on-gap need a kafka:// or stdout: target")
+			return nil, errors.New("--property, --slot, --publication, --no-copy and --on-gap do not go with a PostgreSQL target")
 		}
 		return pair.New(settings)
 	}

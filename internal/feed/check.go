@@ -11,6 +11,7 @@ import (
 	"lockstep/internal/debezium"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
+	"lockstep/internal/sink/event"
 	source "lockstep/internal/source/postgres"
 )
 
@@ -54,6 +55,10 @@ func (l *link) check(ctx context.Context) (pair.Report, error) {
 	if fresh {
 		add(pair.Change, fmt.Sprintf("target: store the pipeline's position, and send the changes of %d tables to %s", len(tables), l.out.Label()), "")
 	}
+	if l.rows {
+		err := l.checkRows(ctx, tables, add)
+		return report, err
+	}
 	catalog, err := debezium.ReadCatalog(ctx, l.conn)
 	if err != nil {
 		return nil, err
@@ -63,6 +68,35 @@ func (l *link) check(ctx context.Context) (pair.Report, error) {
 		add(pair.Warning, "this configuration loses data: "+text, remedy)
 	}
 	return report, nil
+}
+
+// checkRows asks a target of rows whether it can take the tables.
+func (l *link) checkRows(ctx context.Context, shapes []*change.Table, add func(level pair.Level, text, remedy string)) (err error) {
+	sink := &event.Sink{Source: l.source, State: &event.State{}}
+	defer sink.Close()
+	if sink.Generated, err = l.generated(ctx); err != nil {
+		return err
+	}
+	for _, t := range shapes {
+		for _, c := range t.Columns {
+			if t.Kind == change.Ordinary && (c.Generated == "v" || c.Generated != "" && !sink.Generated) {
+				add(pair.Warning, t.String()+": the generated column "+c.Name+" is left out, since PostgreSQL does not stream it", "compute it in the target")
+			}
+		}
+	}
+	checker, ok := l.out.(event.Checker)
+	if !ok {
+		return nil
+	}
+	tables, err := sink.Describe(ctx, shapes)
+	if err != nil {
+		return err
+	}
+	stops, err := checker.Check(ctx, tables, l.state.Settings == nil)
+	for _, stop := range stops {
+		add(pair.Obstacle, strings.TrimPrefix(stop.Table+": "+stop.Cause, ": "), stop.Remedy)
+	}
+	return err
 }
 
 // checkGuest looks at a slot and a publication that the user has named. It returns the tables that will be sent.

@@ -68,8 +68,7 @@ func (e *engine) claim(ctx context.Context) (err error) {
 	e.state, e.sink.State.Settings = e.sink.State, &stored
 	e.state.Stop, e.state.StopAt = nil, nil
 	e.sink.Follows = !e.guest()
-	e.sink.Generated, err = pg.Value[bool](ctx, e.conn, `SELECT coalesce((SELECT to_jsonb(p) ->> 'pubgencols' = 's' FROM pg_publication p WHERE pubname = $1), $2)`,
-		e.source.Publication(), !e.guest() && e.conn.Major >= 18)
+	e.sink.Generated, err = e.generated(ctx)
 	return err
 }
 
@@ -97,7 +96,10 @@ func (e *engine) prepare(ctx context.Context, consent bool) error {
 		return err
 	}
 	if gap != "" {
-		if !consent {
+		if !consent && e.rows {
+			return &change.Stop{Position: e.state.Position, Cause: "changes have been missed: " + gap,
+				Remedy: "lockstep resync copies every table again; --on-gap resend does that unasked"}
+		} else if !consent {
 			return &change.Stop{Position: e.state.Position, Cause: "changes have been missed: " + gap,
 				Remedy: "lockstep resync sends every table again, though not the deletes that were missed; --on-gap resend or snapshot.mode=when_needed does that unasked"}
 		}

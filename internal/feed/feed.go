@@ -1,5 +1,5 @@
-// Package feed is what Lockstep's commands do to a pipeline from PostgreSQL to a target of messages. The pipeline's
-// state is in the target, and the lease that says which process may act on it is on the source.
+// Package feed is what Lockstep's commands do to a pipeline from PostgreSQL to a target of messages or rows. The
+// pipeline's state is in the target, and the lease that says which process may act on it is on the source.
 package feed
 
 import (
@@ -16,8 +16,6 @@ import (
 	"lockstep/internal/debezium"
 	"lockstep/internal/pg"
 	"lockstep/internal/sink/event"
-	"lockstep/internal/sink/kafka"
-	"lockstep/internal/sink/stdout"
 	source "lockstep/internal/source/postgres"
 )
 
@@ -30,18 +28,14 @@ type Feed struct {
 	Patient bool
 
 	source, primary pg.DB
+	rows            bool // the output is an event.Output
 	prefix          string
-	output          func() (event.Messenger, error)
+	output          func() (event.Store, error)
 }
 
 // Connector is what a connector's configuration says, besides the settings that any pipeline has.
 type Connector struct {
 	AutoCreate string // the publication: all_tables, filtered or disabled
-}
-
-// Handles reports whether a URL names a target of messages.
-func Handles(target string) bool {
-	return strings.HasPrefix(target, "kafka://") || strings.HasPrefix(target, "stdout:")
 }
 
 // New checks the settings. It does not connect.
@@ -61,18 +55,8 @@ func New(settings config.Config, connector *Connector) (f *Feed, err error) {
 	case f.Spool != "" || f.CopyRate != 0 || f.Subscription != "":
 		return nil, errors.New("--spool, --copy-rate and --subscription work only with a PostgreSQL target")
 	}
-	if strings.HasPrefix(f.Target, "stdout:") {
-		out, err := stdout.New(f.Target, f.source.Label+"/"+f.Name)
-		if err != nil {
-			return nil, err
-		}
-		f.prefix, f.output = out.Prefix, func() (event.Messenger, error) { return stdout.New(f.Target, f.source.Label+"/"+f.Name) }
-	} else {
-		cluster, err := kafka.Parse(f.Target)
-		if err != nil {
-			return nil, err
-		}
-		f.prefix, f.output = cluster.Prefix, func() (event.Messenger, error) { return cluster.Open(f.Name) }
+	if err := f.parseTarget(); err != nil || f.rows {
+		return f, err
 	}
 	if connector != nil { // which is whole by itself, while other settings may only add to the stored ones
 		_, err = debezium.ParseOptions(f.prefix, f.Properties, false)
@@ -85,7 +69,7 @@ func New(settings config.Config, connector *Connector) (f *Feed, err error) {
 // link is a pipeline's two ends, connected.
 type link struct {
 	*Feed
-	out   event.Messenger
+	out   event.Store
 	conn  *pg.Conn
 	who   pg.Identity
 	state *event.State
@@ -165,12 +149,22 @@ func (l *link) stream() *source.Source {
 	return &source.Source{DB: l.source, Primary: l.primary, ID: s.ID, Selection: s.Selection, GuestSlot: s.Slot, GuestPublication: s.Publication}
 }
 
+// options returns nil for a target of rows.
 func (l *link) options() (*debezium.Options, error) {
+	if l.rows {
+		return nil, nil
+	}
 	options, err := debezium.ParseOptions(l.prefix, l.settings.Properties, !l.settings.Connector)
 	if err == nil && strings.HasPrefix(l.Target, "stdout:") && !options.JSON() {
 		err = errors.New("stdout: takes only the JSON converter")
 	}
 	return options, err
+}
+
+// generated reports whether stored generated columns are in the stream.
+func (l *link) generated(ctx context.Context) (bool, error) {
+	return pg.Value[bool](ctx, l.conn, `SELECT coalesce((SELECT to_jsonb(p) ->> 'pubgencols' = 's' FROM pg_publication p WHERE pubname = $1), $2)`,
+		l.stream().Publication(), !l.guest() && l.conn.Major >= 18)
 }
 
 // tables returns those that the pipeline should have now.

@@ -25,12 +25,13 @@ type runner struct {
 	// known is set once the pipeline has been seen to exist. Until then, a failure to connect is more likely a wrong URL
 	// than an outage.
 	known, started, vetted bool
+	stopping               context.Context // ends when the process is asked to stop
 }
 
 // Run sets the pipeline up or resumes it, and keeps it going through whatever will pass. It returns nil when the
 // context ends or the pipeline is dropped, and with untilCaughtUp as soon as Wait would return.
 func (f *Feed) Run(ctx context.Context, untilCaughtUp bool) error {
-	r := runner{Feed: f, known: f.Patient}
+	r := runner{Feed: f, known: f.Patient, stopping: ctx}
 	complaint, complained := "", time.Time{}
 	for pause := time.Duration(0); ; {
 		began := time.Now()
@@ -130,7 +131,15 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 			cancel(err)
 		}
 	}
-	return p.Run(ctx)
+	err := p.Run(ctx)
+	if r.stopping.Err() != nil { // so that what it has read is not left out of sight until the next run
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 30*time.Second)
+		defer cancel()
+		if err := e.sink.Settle(ctx); err != nil {
+			slog.Warn("the next run will send the last changes again", "pipeline", r.Name, "error", err)
+		}
+	}
+	return err
 }
 
 // upkeep is what is done between batches, about once a second.

@@ -85,7 +85,7 @@ func (l *link) describe(status *pair.Status) {
 		switch {
 		case m.Table.Kind != change.Ordinary:
 			continue
-		case m.Behind:
+		case s.Pending(m):
 			table.State, table.Copied, table.Reason = "copying", m.Done, m.Reason
 		case !m.Table.Published():
 			table.State = "not published"

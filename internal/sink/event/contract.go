@@ -67,6 +67,12 @@ type Checker interface {
 	Check(ctx context.Context, tables []*Table, fresh bool) ([]change.Stop, error)
 }
 
+// Awaiter is a Store that shows what it has committed only after a while, unless it is told to hurry.
+type Awaiter interface {
+	// Await says that someone is waiting to read all that the next Commit, and those before it, hold.
+	Await()
+}
+
 // Pace says how long a commit may be put off, unless someone waits for it. The source keeps its WAL meanwhile.
 type Pace struct {
 	Rows time.Duration // after the first row; zero commits each batch
@@ -129,7 +135,7 @@ const (
 	Drop TableOp = "drop"
 )
 
-// TableEvent is what happened to a whole table.
+// TableEvent is what happened to a whole table. It may have the same Place as the event before it.
 type TableEvent struct {
 	Op     TableOp `json:"op"`
 	Table  *Table  `json:"table"`            // as it is afterwards, or as it was for a Drop

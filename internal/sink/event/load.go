@@ -13,7 +13,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"lockstep/internal/change"
-	"lockstep/internal/debezium"
 	"lockstep/internal/pg"
 	"lockstep/internal/reconcile"
 )
@@ -36,8 +35,11 @@ func (s *Sink) Begin(position change.LSN, tables []*change.Table) {
 	}
 	for _, table := range tables {
 		s.Resend(table, "")
-		s.State.Tables[table.ID].Behind = s.State.Tables[table.ID].Behind && (s.State.Copied || !s.State.Settings.NoCopy)
+		if m := s.State.Tables[table.ID]; s.State.Settings.NoCopy && !s.State.Copied {
+			m.Behind, m.Bare = false, s.rows != nil
+		}
 	}
+	s.State.LastCopy = max(s.State.LastCopy, time.Now().UnixMicro())
 	s.State.Copied = s.State.Copied || s.State.Unsent() == 0
 }
 
@@ -48,17 +50,25 @@ func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) error {
 		s.Begin(snapshot.Position, snapshot.Tables)
 	}
 	s.adopt(snapshot.Tables)
+	if s.rows != nil {
+		if err := s.rows.adopt(ctx); err != nil {
+			return err
+		}
+	}
 	if err := s.Save(ctx); err != nil || !s.Behind() {
 		return err
 	}
 	s.claimed = false
-	l := &loader{Sink: s, at: debezium.Place{LSN: snapshot.Position, Transaction: change.Transaction{Time: time.Now()}}}
-	err := l.open(ctx, snapshot.Name)
-	if l.reader != nil {
-		defer l.reader.Close()
+	l := &loader{Sink: s, started: time.Now()}
+	err := l.open(ctx, snapshot)
+	if l.snapshot != nil {
+		defer l.snapshot.Close()
 	}
-	for started := time.Now(); err == nil && s.Behind() && (!s.State.Copied || time.Since(started) < turn); {
-		err = l.round(ctx)
+	for more := true; more && err == nil; {
+		if err = l.round(ctx); err == nil {
+			more = l.goesOn()
+			err = l.settle(ctx, more)
+		}
 	}
 	s.claimed = err == nil
 	return err
@@ -91,18 +101,22 @@ func (s *Sink) adopt(tables []*change.Table) {
 
 type loader struct {
 	*Sink
-	at       debezium.Place
-	reader   *pg.Snapshot
+	started  time.Time
+	snapshot *pg.Snapshot
 	queue    []*source
-	encoders chan *debezium.Encoder
+	readers  chan reader
 	begun    bool // a row has been sent
 }
+
+// reader sends a row of a snapshot, with Debezium's mark of its place in it. It serves one goroutine at a time.
+type reader func(ctx context.Context, t *source, row change.Row, mark string) error
 
 // source is a table that is being read.
 type source struct {
 	*Member
 	size   reconcile.Size
 	layout *change.Layout
+	copy   *Table // in an Output
 	query  string
 }
 
@@ -114,14 +128,14 @@ type chunk struct {
 	only    bool       // it is the first too
 }
 
-func (l *loader) open(ctx context.Context, snapshot string) error {
-	catalog, err := l.catalog(ctx)
+func (l *loader) open(ctx context.Context, snapshot *change.Snapshot) error {
+	readers, err := l.format.readers(ctx, snapshot.Position)
 	if err != nil {
 		return err
 	}
-	l.encoders = make(chan *debezium.Encoder, l.Workers)
-	for range l.Workers {
-		l.encoders <- l.Options.NewEncoder(catalog, l.Output.Send)
+	l.readers = make(chan reader, len(readers))
+	for _, r := range readers {
+		l.readers <- r
 	}
 	var tables []*change.Table
 	for _, m := range l.State.Members() {
@@ -136,43 +150,83 @@ func (l *loader) open(ctx context.Context, snapshot string) error {
 	for i, t := range l.queue {
 		t.size, t.Bytes = sizes[i], sizes[i].Bytes
 	}
-	l.reader, err = l.Source.Import(ctx, snapshot)
+	l.snapshot, err = l.Source.Import(ctx, snapshot.Name)
 	return err
 }
 
-func (l *loader) sourceOf(m *Member) *source {
-	columns := slices.DeleteFunc(slices.Clone(m.Table.Columns), func(c change.Column) bool {
-		return c.Generated == "v" || c.Generated != "" && !l.Generated
-	})
-	t := &source{Member: m, layout: &change.Layout{Table: m.Table}, query: "SELECT " + pg.ColumnList(columns) + " FROM ONLY " + m.Table.Quoted() + " WHERE "}
-	for _, c := range columns {
-		t.layout.Fields = append(t.layout.Fields, change.Field{Name: c.Name, TypeID: c.TypeID, Modifier: c.Modifier})
+// layoutOf returns a table's columns as the stream has them, though without its replica identity.
+func (s *Sink) layoutOf(table *change.Table) *change.Layout {
+	layout := &change.Layout{Table: table}
+	for _, c := range s.sentColumns(table) {
+		layout.Fields = append(layout.Fields, change.Field{Name: c.Name, TypeID: c.TypeID, Modifier: c.Modifier})
 	}
-	return t
+	return layout
 }
+
+func (s *Sink) sentColumns(table *change.Table) []change.Column {
+	return slices.DeleteFunc(slices.Clone(table.Columns), func(c change.Column) bool {
+		return c.Generated == "v" || c.Generated != "" && !s.Generated
+	})
+}
+
+func (l *loader) sourceOf(m *Member) *source {
+	return &source{Member: m, layout: l.layoutOf(m.Table), query: "SELECT " + pg.ColumnList(l.sentColumns(m.Table)) + " FROM ONLY " + m.Table.Quoted() + " WHERE "}
+}
+
+func (t *source) perPage() int64 { return max(t.size.Bytes/max(t.size.Pages, 1), 1) }
 
 // plan takes the next round's chunks off the queue.
 func (l *loader) plan() (chunks []*chunk) {
 	for bytes := int64(0); len(l.queue) > 0 && bytes < int64(l.Workers*roundChunks*chunkBytes) && len(chunks) < roundTables; {
 		t := l.queue[0]
-		perPage := max(t.size.Bytes/max(t.size.Pages, 1), 1)
-		c := &chunk{source: t, Chunk: reconcile.Chunk{First: t.NextPage, End: t.NextPage + max(chunkBytes/perPage, 1)}}
+		first := t.NextPage
+		if n := len(chunks); n > 0 && chunks[n-1].source == t {
+			first = chunks[n-1].End
+		}
+		c := &chunk{source: t, Chunk: reconcile.Chunk{First: first, End: first + max(chunkBytes/t.perPage(), 1)}}
 		if c.First == 0 && t.size.Pages > 0 {
 			if c.opening = "first_in_data_collection"; !l.begun {
 				c.opening, l.begun = "first", true
 			}
 		}
-		if t.NextPage, t.Done = c.End, min(c.End*perPage, t.Bytes); c.End >= t.size.Pages {
-			c.End, t.Behind, l.queue = reconcile.Open, false, l.queue[1:]
+		if c.End >= t.size.Pages {
+			c.End, l.queue = reconcile.Open, l.queue[1:]
 		}
-		l.touch(t.Table.ID)
 		chunks, bytes = append(chunks, c), bytes+min(t.size.Bytes, chunkBytes)
 	}
 	return chunks
 }
 
+// goesOn reports whether another round comes before the stream's turn. A copy with no key cannot be taken up again.
+func (l *loader) goesOn() bool {
+	return len(l.queue) > 0 && (!l.State.Copied || time.Since(l.started) < turn || l.queue[0].copy != nil && l.queue[0].copy.Key == nil)
+}
+
+// settle commits a round, unless an Output would rather have more first.
+func (l *loader) settle(ctx context.Context, more bool) error {
+	switch {
+	case l.rows == nil:
+		return l.commit(ctx)
+	case more && !l.due():
+		return nil
+	}
+	return l.rows.finish(ctx)
+}
+
 func (l *loader) round(ctx context.Context) error {
 	chunks := l.plan()
+	if l.rows != nil {
+		if err := l.rows.announce(ctx, chunks); err != nil {
+			return err
+		}
+	}
+	for _, c := range chunks {
+		if c.NextPage, c.Done = c.End, min(min(c.End, c.size.Pages)*c.perPage(), c.Bytes); c.End == reconcile.Open {
+			c.Behind, c.NextPage, c.Done = false, c.size.Pages, c.Bytes
+		}
+		l.touch(c.Table.ID)
+	}
+	l.Sink.open()
 	group, reading := errgroup.WithContext(ctx)
 	group.SetLimit(l.Workers)
 	for _, c := range chunks {
@@ -185,29 +239,23 @@ func (l *loader) round(ctx context.Context) error {
 	for i, c := range chunks {
 		mark, err := l.closing(ctx, c, chunks[i+1:])
 		if err == nil {
-			encoder := <-l.encoders
-			err = l.sendRow(ctx, encoder, c, c.last, mark)
-			l.encoders <- encoder
+			send := <-l.readers
+			err = send(ctx, c.source, c.last, mark)
+			l.readers <- send
 		}
 		if err != nil {
 			return err
 		}
 	}
 	l.State.Copied = l.State.Copied || len(l.queue) == 0
-	return l.commit(ctx, nil)
-}
-
-func (l *loader) sendRow(ctx context.Context, encoder *debezium.Encoder, c *chunk, row change.Row, mark string) error {
-	at := l.at
-	at.Snapshot = mark
-	return encoder.Change(ctx, &change.Change{Op: change.Insert, Layout: c.layout, New: row}, &at)
+	return nil
 }
 
 // read sends all of a chunk but its last row. The messages outlive the reading, so they have a context of their own.
 func (l *loader) read(ctx, sending context.Context, c *chunk) error {
-	encoder := <-l.encoders
-	defer func() { l.encoders <- encoder }()
-	return l.reader.ReadTable(ctx, c.Table, func(conn *pg.Conn) (err error) {
+	send := <-l.readers
+	defer func() { l.readers <- send }()
+	return l.snapshot.ReadTable(ctx, c.Table, func(conn *pg.Conn) (err error) {
 		if c.last != nil { // it has had to give way to DDL, and what it sent cannot be taken back by itself
 			return change.ErrMoved
 		}
@@ -218,7 +266,7 @@ func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 		rows := conn.PgConn().ExecParams(ctx, c.query+c.Where(), nil, nil, nil, nil)
 		for err == nil && rows.NextRow() {
 			if c.only = c.last == nil; !c.only {
-				err, mark = l.sendRow(sending, encoder, c, c.last, mark), "true"
+				err, mark = send(sending, c.source, c.last, mark), "true"
 			}
 			c.last = binary.BigEndian.AppendUint16(c.last[:0], uint16(len(rows.Values())))
 			for _, content := range rows.Values() {
@@ -234,6 +282,9 @@ func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 
 // closing returns the mark of a chunk's last row, given the round's later chunks that have rows.
 func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string, error) {
+	if l.rows != nil {
+		return "", nil
+	}
 	more, err := len(later) > 0 && later[0].source == c.source, error(nil)
 	if !more && c.Behind {
 		more, err = l.hasRows(ctx, c.source)
@@ -258,7 +309,7 @@ func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string,
 
 // hasRows reports whether any of a table's rows have yet to be read.
 func (l *loader) hasRows(ctx context.Context, t *source) (found bool, err error) {
-	err = l.reader.ReadTable(ctx, t.Table, func(conn *pg.Conn) (err error) {
+	err = l.snapshot.ReadTable(ctx, t.Table, func(conn *pg.Conn) (err error) {
 		found, err = pg.Value[bool](ctx, conn, fmt.Sprintf("SELECT true FROM ONLY %s WHERE ctid >= '(%d,0)' UNION ALL SELECT false LIMIT 1", t.Table.Quoted(), t.NextPage))
 		return err
 	})

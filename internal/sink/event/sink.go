@@ -12,17 +12,19 @@ import (
 	"lockstep/internal/pg"
 )
 
-// A source transaction is continued in the next commit after this many changes, or this long, which is well within the
-// time that Kafka gives a transaction.
 const (
+	// A source transaction is continued in the next commit after this many messages, or this long, which is well within
+	// the time that Kafka gives a transaction.
 	splitChanges = 250_000
 	splitAfter   = 20 * time.Second
+	// idleWAL is the most that the source keeps for a pipeline that has nothing to send, whatever its Pace.
+	idleWAL = 256 << 20
 )
 
 // Sink implements change.Sink.
 type Sink struct {
-	Output  Messenger
-	Options *debezium.Options
+	Output  Store             // an Output or a Messenger
+	Options *debezium.Options // for a Messenger
 	Source  pg.DB
 	Workers int
 	// Follows is set if the source tells of every new table and every rewrite, so that their rows can be sent.
@@ -31,23 +33,52 @@ type Sink struct {
 	Generated bool
 	State     *State
 
-	claimed bool            // and nothing has been sent since the last commit
+	format  format
+	rows    *rows           // the format, if it is that one
+	claimed bool            // and State is true of all that has been sent
 	dirty   map[uint32]bool // tables whose entries have changed
 	stored  Progress
 	behind  int
-	encoder *debezium.Encoder
 	conn    *pg.Conn // for the catalog and for large values
+	values  []change.Value
+	unseen  []change.Transaction // those that a query may not see yet
 
-	at      debezium.Place
-	seen    int64 // changes of the current transaction
-	split   int64 // and how many of those were committed before
-	altered []change.TableChange
-	opened  time.Time // when the first message since the last commit was sent
-	beaten  time.Time
+	at        debezium.Place // its Commit is zero between transactions
+	seen      int64          // changes of the current transaction
+	split     int64          // and how many of those were committed before
+	bytes     int            // the size of the others
+	changing  bool           // the last that was seen is still being sent
+	altered   []change.TableChange
+	awaited   bool
+	opened    time.Time // when the first row or message since the last commit was sent
+	committed time.Time
+}
+
+// format turns the stream into what one kind of target takes.
+type format interface {
+	reset(claimed bool)
+	pace() Pace
+	// full reports whether the current transaction should be split.
+	full() bool
+	ready(context.Context) error
+	change(context.Context, *change.Change) error
+	alter(context.Context, *change.SchemaChange) error
+	endTransaction(context.Context) error
+	endBatch(context.Context) error
+	readers(ctx context.Context, position change.LSN) ([]reader, error)
 }
 
 // Resume implements change.Sink.
 func (s *Sink) Resume(ctx context.Context) (change.State, error) {
+	if s.format == nil {
+		switch out := s.Output.(type) {
+		case Output:
+			s.rows = &rows{Sink: s, out: out}
+			s.format = s.rows
+		case Messenger:
+			s.format = &messages{Sink: s, out: out}
+		}
+	}
 	if !s.claimed {
 		entries, err := s.Output.Claim(ctx)
 		if err == nil {
@@ -56,9 +87,10 @@ func (s *Sink) Resume(ctx context.Context) (change.State, error) {
 		if err != nil {
 			return change.State{}, err
 		}
-		s.claimed, s.dirty, s.stored, s.behind, s.opened = true, map[uint32]bool{}, s.State.Progress, s.State.Unsent(), time.Time{}
+		s.dirty, s.stored, s.behind, s.opened = map[uint32]bool{}, s.State.Progress, s.State.Unsent(), time.Time{}
 	}
-	s.encoder, s.at, s.seen, s.altered = nil, debezium.Place{Previous: s.State.Previous}, 0, nil
+	s.format.reset(!s.claimed)
+	s.claimed, s.at, s.altered = true, debezium.Place{Previous: s.State.Previous}, nil
 	return change.State{Position: s.State.Position, Tables: s.State.Shapes()}, nil
 }
 
@@ -82,30 +114,25 @@ func (s *Sink) catalog(ctx context.Context) (*debezium.Catalog, error) {
 	return debezium.ReadCatalog(ctx, s.conn)
 }
 
-func (s *Sink) send(ctx context.Context, m debezium.Message) error {
+func (s *Sink) open() {
 	if s.opened.IsZero() {
 		s.opened = time.Now()
 	}
-	return s.Output.Send(ctx, m)
 }
 
-// Apply implements change.Sink. Unlike a table target it leaves out no change to a table that is behind.
+// Apply implements change.Sink.
 func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 	if !batch.Text && len(batch.Changes) > 0 {
 		return change.ErrNeedText
 	}
-	s.claimed = false
-	if s.encoder == nil {
-		catalog, err := s.catalog(ctx)
-		if err != nil {
-			return err
-		}
-		s.encoder = s.Options.NewEncoder(catalog, s.send)
+	s.claimed, s.unseen, s.awaited = false, batch.Transactions, s.awaited || batch.Awaited
+	if err := s.format.ready(ctx); err != nil {
+		return err
 	}
 	changes := batch.Changes
 	for i, transaction := range batch.Transactions {
-		if s.at.Commit != transaction.Commit || s.at.ID != transaction.ID {
-			s.seen, s.split = 0, 0
+		if s.at.Commit == 0 {
+			s.seen, s.split, s.bytes = 0, 0, 0
 			if transaction.Commit == s.State.Split {
 				s.split = s.State.Sent
 			}
@@ -117,7 +144,8 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 			}
 		}
 		if i == len(batch.Transactions)-1 && batch.Schema != nil {
-			if err := s.alter(ctx, batch.Schema); err != nil {
+			s.altered = append(s.altered, batch.Schema.Tables...) // the stored shapes follow only with the transaction's end
+			if err := s.format.alter(ctx, batch.Schema); err != nil {
 				return err
 			}
 		}
@@ -131,74 +159,58 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 	return s.endBatch(ctx, batch)
 }
 
-func (s *Sink) change(ctx context.Context, c *change.Change) (err error) {
-	if s.seen > s.split && (s.seen-s.split == splitChanges || s.seen%256 == 0 && s.overdue()) {
-		s.State.Split, s.State.Sent, s.split = s.at.Commit, s.seen, s.seen
-		if err := s.commit(ctx, nil); err != nil {
+func (s *Sink) change(ctx context.Context, c *change.Change) error {
+	if s.seen > s.split && (s.format.full() || s.seen%256 == 0 && s.overdue()) {
+		if err := s.cut(ctx); err != nil {
 			return err
 		}
 	}
 	s.seen++
-	s.at.LSN, s.encoder.Muted = c.LSN, s.seen <= s.split
-	if c.Op == change.Message {
-		if s.at.ID == 0 {
-			s.at.Previous = c.LSN
+	s.bytes += len(c.Old) + len(c.New)
+	s.changing = true
+	err := s.format.change(ctx, c)
+	s.changing = false
+	return err
+}
+
+// cut commits what has been sent, even within a transaction. A change that is under way counts as unsent.
+func (s *Sink) cut(ctx context.Context) error {
+	if sent := s.seen; s.at.Commit != 0 {
+		if s.changing {
+			sent--
 		}
-		return s.encoder.Logical(ctx, c.Message, &s.at)
+		s.State.Split, s.State.Sent, s.split, s.bytes = s.at.Commit, sent, sent, 0
 	}
-	// An update may move a row from a page that has yet to be sent to one that has been, so it has to be complete.
-	if c.Op == change.Update && !s.encoder.Muted && (s.Options.FetchToast || s.behind > 0 && s.unsent(c.Layout.Table.ID)) {
-		if c.New, err = s.complete(ctx, c); err != nil {
-			return err
-		}
-	}
-	return s.encoder.Change(ctx, c, &s.at)
+	return s.commit(ctx)
 }
 
 func (s *Sink) unsent(table uint32) bool {
 	return s.State.Tables[table] != nil && s.State.Tables[table].Behind
 }
 
-func (s *Sink) overdue() bool { return !s.opened.IsZero() && time.Since(s.opened) > splitAfter }
+// overdue reports whether a commit cannot wait for the end of a batch.
+func (s *Sink) overdue() bool {
+	return !s.opened.IsZero() && time.Since(s.opened) > s.format.pace().Rows+splitAfter
+}
 
-// alter sends a schema change. The stored shapes follow only with the end of the transaction.
-func (s *Sink) alter(ctx context.Context, schema *change.SchemaChange) error {
-	catalog, err := s.catalog(ctx)
-	if err != nil {
-		return err
-	}
-	s.encoder.Refresh(catalog)
-	s.at.LSN, s.encoder.Muted = s.at.Commit, s.split > 0 && s.seen <= s.split
-	for _, c := range schema.Tables {
-		s.altered = append(s.altered, c)
-		if c.Before != nil && c.After != nil && !c.Rewritten && c.After.Matches(c.Before) {
-			continue
-		}
-		if err := s.encoder.Altered(ctx, c, schema.Command, &s.at); err != nil {
-			return err
-		}
-	}
-	return nil
+// due reports whether what has been sent should be committed, between batches.
+func (s *Sink) due() bool {
+	return !s.opened.IsZero() && (time.Since(s.opened) >= s.format.pace().Rows || s.rows != nil && s.rows.out.Full())
 }
 
 func (s *Sink) endTransaction(ctx context.Context) error {
 	if s.at.End == 0 {
 		return nil
 	}
-	s.encoder.Muted = false
-	if err := s.encoder.Commit(ctx, &s.at); err != nil {
+	if err := s.format.endTransaction(ctx); err != nil {
 		return err
 	}
-	for _, c := range s.altered {
-		s.follow(c)
-	}
-	s.altered, s.at.Previous = nil, s.at.End
 	s.State.Position, s.State.Previous = s.at.End, s.at.End
 	if s.State.Split <= s.at.Commit {
 		s.State.Split, s.State.Sent = 0, 0
 	}
-	if s.overdue() {
-		return s.commit(ctx, nil)
+	if s.altered, s.at = nil, (debezium.Place{Previous: s.at.End}); s.overdue() {
+		return s.commit(ctx)
 	}
 	return nil
 }
@@ -227,11 +239,13 @@ func (s *Sink) follow(c change.TableChange) {
 	}
 }
 
+func streams(t *change.Table) bool { return t.Kind == change.Ordinary && t.Published() }
+
 func (s *Sink) touch(table uint32) { s.dirty[table] = true }
 
 // Resend has a table sent from its start. It counts from the next commit.
 func (s *Sink) Resend(table *change.Table, reason string) {
-	m := &Member{Table: table, Behind: table.Kind == change.Ordinary && table.Published() && s.Options.Takes(table.Schema, table.Name), Reason: reason}
+	m := &Member{Table: table, Behind: streams(table) && (s.Options == nil || s.Options.Takes(table.Schema, table.Name)), Reason: reason}
 	if m.Behind && reason != "" {
 		slog.Info("sending a table again", "table", table, "because", reason)
 		s.State.Recopies++
@@ -245,49 +259,55 @@ func (s *Sink) endBatch(ctx context.Context, batch *change.Batch) error {
 	if !batch.AsOf.IsZero() {
 		s.State.AsOf = new(batch.AsOf)
 	}
-	if every := s.Options.Heartbeat; every > 0 && time.Since(s.beaten) >= every {
-		s.beaten = time.Now()
-		if err := s.encoder.Beat(ctx); err != nil {
+	if err := s.format.endBatch(ctx); err != nil {
+		return err
+	}
+	if s.awaited || len(s.dirty) > 0 || s.due() {
+		if err := s.commit(ctx); err != nil {
 			return err
 		}
 	}
-	if !s.opened.IsZero() || batch.Awaited || len(s.dirty) > 0 {
-		if err := s.commit(ctx, nil); err != nil {
-			return err
-		}
-	}
-	s.claimed = true
+	s.claimed, s.awaited = true, false
 	return nil
 }
 
-// Flush implements change.Sink.
-func (s *Sink) Flush(ctx context.Context) (change.LSN, error) {
-	if s.State.Position == s.stored.Position {
-		return s.stored.Position, nil
+// Flush implements change.Sink. It returns the position that is committed, since an Output may put that off.
+func (s *Sink) Flush(ctx context.Context) (_ change.LSN, err error) {
+	ahead := s.State.Position.Since(s.stored.Position)
+	if ahead > 0 && s.opened.IsZero() && (time.Since(s.committed) >= s.format.pace().Idle || ahead > idleWAL) {
+		err = s.Save(ctx)
 	}
-	err := s.Save(ctx)
 	return s.stored.Position, err
+}
+
+// Settle commits the rows that have been put off, unless they end within a transaction.
+func (s *Sink) Settle(ctx context.Context) error {
+	if !s.claimed || s.opened.IsZero() {
+		return nil
+	}
+	return s.Save(ctx)
 }
 
 // Save commits the state as it is, with its settings.
 func (s *Sink) Save(ctx context.Context) error {
-	s.claimed, s.State.Settings.Format = false, format
-	err := s.commit(ctx, map[string]any{settingsKey: s.State.Settings})
+	s.claimed, s.State.Settings.Format = false, version
+	settings, _ := json.Marshal(s.State.Settings)
+	err := s.commitWith(ctx, map[string][]byte{settingsKey: settings})
 	s.claimed = err == nil
 	return err
 }
 
-func (s *Sink) commit(ctx context.Context, more map[string]any) (err error) {
-	entries := map[string][]byte{}
-	for key, content := range more {
-		entries[key], _ = json.Marshal(content)
-	}
+func (s *Sink) commit(ctx context.Context) error { return s.commitWith(ctx, map[string][]byte{}) }
+
+func (s *Sink) commitWith(ctx context.Context, entries map[string][]byte) error {
 	entries[progressKey], _ = json.Marshal(s.State.Progress)
 	for id := range s.dirty {
-		key := fmt.Sprint(tablePrefix, id)
-		if entries[key] = nil; s.State.Tables[id] != nil {
-			entries[key], _ = json.Marshal(s.State.Tables[id])
+		if entries[fmt.Sprint(tablePrefix, id)] = marshal(s.State.Tables[id]); s.rows != nil {
+			entries[fmt.Sprint(copyPrefix, id)] = marshal(s.State.Copies[id])
 		}
+	}
+	if out, ok := s.Output.(Awaiter); ok && s.awaited {
+		out.Await()
 	}
 	if err := s.Output.Commit(ctx, entries); err != nil {
 		return err
@@ -295,7 +315,17 @@ func (s *Sink) commit(ctx context.Context, more map[string]any) (err error) {
 	if len(s.dirty) > 0 {
 		s.behind = s.State.Unsent()
 	}
-	s.stored, s.opened = s.State.Progress, time.Time{}
+	if s.rows != nil {
+		clear(s.rows.defined)
+	}
+	s.stored, s.opened, s.committed = s.State.Progress, time.Time{}, time.Now()
 	clear(s.dirty)
 	return nil
+}
+
+func marshal[T Member | Table](entry *T) (content []byte) {
+	if entry != nil {
+		content, _ = json.Marshal(entry)
+	}
+	return content
 }

@@ -12,14 +12,15 @@ import (
 	"lockstep/internal/config"
 )
 
-// format is the version of the entries that an Output stores.
-const format = 1
+// version is the version of the entries that an Output stores.
+const version = 1
 
 // The keys of the entries. Each table has its own, so that a commit writes only what has changed.
 const (
 	settingsKey = "settings"
 	progressKey = "progress"
 	tablePrefix = "table/"
+	copyPrefix  = "copy/"
 )
 
 // State is all that a pipeline keeps in its target.
@@ -27,6 +28,8 @@ type State struct {
 	Settings *Settings // nil if there is no pipeline
 	Progress
 	Tables map[uint32]*Member
+	// Copies are what an Output has been told. Within a split transaction they are ahead of the members' shapes.
+	Copies map[uint32]*Table
 }
 
 // Settings are what the pipeline was set up with.
@@ -59,6 +62,7 @@ type Progress struct {
 	Timeline int          `json:"timeline"`
 	Copied   bool         `json:"copied"` // the first snapshot is complete
 	Recopies int          `json:"recopies,omitempty"`
+	LastCopy int64        `json:"last_copy,omitempty"`
 	Stop     *change.Stop `json:"stop,omitempty"`
 	StopAt   *time.Time   `json:"stop_at,omitempty"`
 }
@@ -73,11 +77,14 @@ type Member struct {
 	NextPage int64  `json:"next_page,omitempty"`
 	Bytes    int64  `json:"bytes,omitempty"`
 	Done     int64  `json:"done,omitempty"`
+	// Begun is set once an Output has the copy that those pages go to. Bare is set if it is to start with no rows.
+	Begun bool `json:"begun,omitempty"`
+	Bare  bool `json:"bare,omitempty"`
 }
 
 // ParseState reads what an Output has stored.
 func ParseState(entries map[string][]byte) (*State, error) {
-	state := &State{Tables: map[uint32]*Member{}}
+	state := &State{Tables: map[uint32]*Member{}, Copies: map[uint32]*Table{}}
 	for key, content := range entries {
 		var err error
 		switch {
@@ -89,9 +96,13 @@ func ParseState(entries map[string][]byte) (*State, error) {
 			m := &Member{Table: &change.Table{}}
 			err = json.Unmarshal(content, m)
 			state.Tables[m.Table.ID] = m
+		case strings.HasPrefix(key, copyPrefix):
+			t := &Table{}
+			err = json.Unmarshal(content, t)
+			state.Copies[t.ID] = t
 		}
-		if err != nil || state.Settings != nil && state.Settings.Format != format {
-			return nil, &change.Stop{Cause: fmt.Sprintf("the pipeline's stored state is not in format %d", format), Remedy: "upgrade Lockstep"}
+		if err != nil || state.Settings != nil && state.Settings.Format != version {
+			return nil, &change.Stop{Cause: fmt.Sprintf("the pipeline's stored state is not in format %d", version), Remedy: "upgrade Lockstep"}
 		}
 	}
 	return state, nil
@@ -112,10 +123,16 @@ func (s *State) Shapes() (tables []*change.Table) {
 	return tables
 }
 
-// Unsent counts the tables that are behind.
+// Pending reports whether a table is behind, or has a copy that has yet to take the place of the visible one.
+func (s *State) Pending(m *Member) bool {
+	t := s.Copies[m.Table.ID]
+	return m.Behind || t != nil && t.Filling && streams(m.Table)
+}
+
+// Unsent counts the tables that are pending.
 func (s *State) Unsent() (count int) {
 	for _, m := range s.Tables {
-		if m.Behind {
+		if s.Pending(m) {
 			count++
 		}
 	}

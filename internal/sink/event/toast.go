@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
@@ -19,42 +20,92 @@ func appendValue(row, content []byte) []byte {
 	return append(binary.BigEndian.AppendUint32(append(row, 't'), uint32(len(content))), content...)
 }
 
-// complete returns an update's new row with the values that PostgreSQL left out, as the source has them now. If the
-// row or the column has gone since, they stay out, and the stream will soon say why.
+// complete returns an update's new row with the values that PostgreSQL left out: from the old row, or else as the
+// source has them now. If the row or the column has gone since, they stay out, and the stream will soon say why.
 func (s *Sink) complete(ctx context.Context, c *change.Change) (change.Row, error) {
-	values := c.New.Values(nil)
-	if c.Layout.Full || !slices.ContainsFunc(values, change.Value.Unchanged) {
+	if s.values = c.New.Values(s.values); !slices.ContainsFunc(s.values, change.Value.Unchanged) {
 		return c.New, nil
+	}
+	var old []change.Value
+	if c.Old != nil {
+		old = c.Old.Values(nil)
 	}
 	var missing []int
+	for i, f := range c.Layout.Fields {
+		if s.values[i].Unchanged() && old != nil && (f.Identity || c.Layout.Full) {
+			s.values[i] = old[i]
+		} else if s.values[i].Unchanged() {
+			missing = append(missing, i)
+		}
+	}
+	var err error
+	if missing != nil {
+		err = s.fetch(ctx, c.Layout, missing)
+	}
+	return change.NewRow(s.values), err
+}
+
+// fetch fills in some of s.values.
+func (s *Sink) fetch(ctx context.Context, layout *change.Layout, missing []int) error {
 	var columns, conditions, asText []string
 	var key [][]byte
-	for i, f := range c.Layout.Fields {
-		if f.Identity && values[i].Unchanged() && c.Old != nil {
-			values[i] = c.Old.Values(nil)[i]
-		}
+	for i, f := range layout.Fields {
 		if name := change.Quote(f.Name); f.Identity {
-			key = append(key, values[i].Bytes())
+			key = append(key, s.values[i].Bytes())
 			conditions, asText = append(conditions, fmt.Sprintf("%s = $%d", name, len(key))), append(asText, fmt.Sprintf("%s::text = $%d", name, len(key)))
-		} else if values[i].Unchanged() {
-			missing, columns = append(missing, i), append(columns, name)
+		} else if slices.Contains(missing, i) {
+			columns = append(columns, name)
 		}
 	}
-	if err := s.connect(ctx); err != nil || len(key) == 0 {
-		return c.New, err
+	if err := s.awaitVisible(ctx); err != nil || len(key) == 0 || len(columns) < len(missing) {
+		return err
 	}
-	query := "SELECT " + strings.Join(columns, ", ") + " FROM ONLY " + c.Layout.Table.Quoted() + " WHERE "
+	query := "SELECT " + strings.Join(columns, ", ") + " FROM ONLY " + layout.Table.Quoted() + " WHERE "
 	result := s.conn.PgConn().ExecParams(ctx, query+strings.Join(conditions, " AND "), key, nil, nil, nil).Read()
-	if pg.Is(result.Err, pg.UndefinedFunction) { // an extension's operator is not on the search path
+	if pg.Is(result.Err, pg.UndefinedFunction, "22") { // an extension's operator is not on the search path, or the key has a new type
 		result = s.conn.PgConn().ExecParams(ctx, query+strings.Join(asText, " AND "), key, nil, nil, nil).Read()
 	}
+	if pg.Is(result.Err, pg.UndefinedColumn) && len(missing) > 1 { // the others are still wanted
+		if err := s.fetch(ctx, layout, missing[:1]); err != nil {
+			return err
+		}
+		return s.fetch(ctx, layout, missing[1:])
+	}
 	if pg.Is(result.Err, pg.UndefinedTable, pg.UndefinedColumn, pg.UnknownSchema) {
-		return c.New, nil
+		return nil
 	}
 	for n, i := range missing {
-		if len(result.Rows) == 1 && result.FieldDescriptions[n].TypeModifier == c.Layout.Fields[i].Modifier {
-			values[i] = appendValue(nil, result.Rows[0][n])
+		if len(result.Rows) == 1 && sameType(layout.Fields[i], result.FieldDescriptions[n].DataTypeOID) {
+			s.values[i] = appendValue(nil, result.Rows[0][n])
 		}
 	}
-	return change.NewRow(values), result.Err
+	return result.Err
+}
+
+// sameType reports whether a value of today's type can stand in a field. A query's result shows no domains.
+func sameType(f change.Field, today uint32) bool {
+	const text, varchar = 25, 1043
+	return f.TypeID == today || f.TypeID >= 10000 || (f.TypeID == text || f.TypeID == varchar) && (today == text || today == varchar)
+}
+
+// awaitVisible returns once a query can see the batch's transactions. A commit is in the stream a moment before that,
+// or with a synchronous standby for as long as that takes.
+func (s *Sink) awaitVisible(ctx context.Context) error {
+	if err := s.connect(ctx); err != nil || s.unseen == nil {
+		return err
+	}
+	ids := make([]int64, len(s.unseen))
+	for i, t := range s.unseen {
+		ids[i] = int64(t.ID)
+	}
+	for s.unseen = nil; ; {
+		running, err := pg.Value[bool](ctx, s.conn, `SELECT EXISTS (SELECT FROM pg_locks
+			WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock' AND granted AND transactionid::text::bigint = ANY ($1))`, ids)
+		if !running {
+			return err
+		}
+		if err := pg.Sleep(ctx, time.Millisecond); err != nil {
+			return err
+		}
+	}
 }

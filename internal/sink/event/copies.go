@@ -1,0 +1,187 @@
+package event
+
+// How the copies of tables in an Output begin, change and end.
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"lockstep/internal/change"
+)
+
+// define sends a table event, in a commit that has no rows and no other event for that name.
+func (r *rows) define(ctx context.Context, op TableOp, t *Table) error {
+	if !r.opened.IsZero() || r.defined[t.Name] {
+		if err := r.cut(ctx); err != nil {
+			return err
+		}
+	}
+	before := r.State.Copies[r.holders[t.Name]]
+	if before != nil {
+		delete(r.State.Copies, before.ID)
+		delete(r.holders, t.Name)
+		delete(r.fitting, before.ID)
+		r.touch(before.ID)
+	}
+	if op != Drop {
+		r.State.Copies[t.ID], r.holders[t.Name] = t, t.ID
+		r.State.LastCopy = max(r.State.LastCopy, t.Copy)
+		r.touch(t.ID)
+	}
+	r.defined[t.Name] = true
+	return r.out.Define(ctx, &TableEvent{Op: op, Table: t, Before: before, Place: r.place()})
+}
+
+func (r *rows) drop(ctx context.Context, id uint32) error {
+	if t := r.State.Copies[id]; t != nil {
+		return r.define(ctx, Drop, t)
+	}
+	return nil
+}
+
+// begin starts a new copy of a table that has just been described.
+func (r *rows) begin(ctx context.Context, op TableOp, t *Table, filling bool) error {
+	if known := r.State.Copies[t.ID]; known != nil && known.Name != t.Name {
+		if err := r.drop(ctx, t.ID); err != nil {
+			return err
+		}
+	}
+	// The stream gives the same numbers when it is sent again. A snapshot is never the same, so it takes new ones.
+	if t.Copy, t.Filling = r.State.LastCopy+1, filling; r.at.Commit == 0 {
+		t.Copy = max(t.Copy, time.Now().UnixMicro())
+	}
+	if err := r.define(ctx, op, t); err != nil {
+		return err
+	}
+	if m := r.State.Tables[t.ID]; m != nil {
+		m.Behind, m.Begun, m.NextPage, m.Done = filling, filling, 0, 0
+	}
+	return nil
+}
+
+// create begins the copy of a table that is known to be empty.
+func (r *rows) create(ctx context.Context, layout *change.Layout) error {
+	t, err := r.describe(ctx, layout)
+	if err != nil {
+		return err
+	}
+	return r.begin(ctx, Begin, t, false)
+}
+
+func (r *rows) truncate(ctx context.Context, layout *change.Layout) error {
+	t, err := r.describe(ctx, layout)
+	if err != nil {
+		return err
+	}
+	if known := r.State.Copies[t.ID]; known != nil && !known.Filling && known.same(t) {
+		t.Retired = known.Retired
+		return r.begin(ctx, Truncate, t, false)
+	}
+	return r.begin(ctx, Begin, t, false)
+}
+
+// reshape brings a table's copy to a layout: in place if the rows that it has are still right, and else by a new one.
+func (r *rows) reshape(ctx context.Context, layout *change.Layout, rewritten bool) error {
+	t, err := r.describe(ctx, layout)
+	if err != nil {
+		return err
+	}
+	known, reason := r.State.Copies[t.ID], ""
+	switch {
+	case known == nil:
+	case rewritten:
+		reason = "the table was rewritten, or was out of the stream for a while"
+	case known.same(t):
+		return nil
+	default:
+		if reason = known.outgrownBy(t, layout.Table); reason == "" {
+			t.Copy, t.Filling, t.Retired = known.Copy, known.Filling, slices.Clone(known.Retired)
+			for _, c := range known.Columns {
+				if t.Column(c.Name) == nil {
+					t.Retired = append(t.Retired, c.Name)
+				}
+			}
+			return r.define(ctx, Alter, t)
+		}
+	}
+	if m := r.State.Tables[t.ID]; m != nil && !m.Behind && reason != "" {
+		slog.Info("sending a table again", "table", t, "because", reason)
+		m.Reason = reason
+		r.State.Recopies++
+	}
+	return r.begin(ctx, Begin, t, true)
+}
+
+// adopt brings the copies level with the members, which have just taken the shapes of a snapshot.
+func (r *rows) adopt(ctx context.Context) (err error) {
+	for _, id := range slices.Sorted(maps.Keys(r.State.Copies)) {
+		if r.State.Tables[id] == nil {
+			if err := r.drop(ctx, id); err != nil {
+				return err
+			}
+		}
+	}
+	if err := r.readKeys(ctx, r.State.Shapes()...); err != nil {
+		return err
+	}
+	for _, m := range r.State.Members() {
+		switch {
+		case !streams(m.Table) || m.Behind && !m.Begun:
+		case r.State.Copies[m.Table.ID] == nil && m.Bare:
+			err = r.create(ctx, r.layoutOf(m.Table))
+		default:
+			err = r.reshape(ctx, r.layoutOf(m.Table), false)
+		}
+		if err != nil {
+			return err
+		}
+		m.Bare = false
+		// Without a key, a copy is right only if all of it comes from one snapshot.
+		if m.Behind && (!m.Begun || r.State.Copies[m.Table.ID].Key == nil) {
+			m.Begun, m.NextPage, m.Done = false, 0, 0
+			r.touch(m.Table.ID)
+		}
+	}
+	return r.finish(ctx)
+}
+
+// announce begins the copies that a round of the snapshot starts on.
+func (r *rows) announce(ctx context.Context, chunks []*chunk) error {
+	for _, c := range chunks {
+		if !c.Begun {
+			t, err := r.describe(ctx, c.layout)
+			if err == nil {
+				err = r.begin(ctx, Begin, t, true)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		c.copy = r.State.Copies[c.Table.ID]
+	}
+	if len(r.defined) == 0 {
+		return nil
+	}
+	return r.commit(ctx)
+}
+
+// finish ends the copies that have all their rows, and commits.
+func (r *rows) finish(ctx context.Context) error {
+	for _, m := range r.State.Members() {
+		if m.Behind || !r.State.Pending(m) {
+			continue
+		}
+		t := *r.State.Copies[m.Table.ID]
+		t.Filling = false
+		if err := r.define(ctx, End, &t); err != nil {
+			return err
+		}
+	}
+	if len(r.dirty) == 0 {
+		return nil
+	}
+	return r.commit(ctx)
+}
