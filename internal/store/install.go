@@ -103,11 +103,16 @@ func Remove(ctx context.Context, conn *pg.Conn, id string) error {
 		if err != nil {
 			return err
 		}
-		if others, err := pg.Value[bool](ctx, conn, "SELECT EXISTS (SELECT FROM lockstep.pipeline)"); others || err != nil {
-			return err
-		}
-		return conn.Run(ctx, "DROP SCHEMA lockstep CASCADE")
+		return uninstallIfUnused(ctx, conn)
 	})
+}
+
+// uninstallIfUnused drops the schema with its last user. The caller has the installLock.
+func uninstallIfUnused(ctx context.Context, conn *pg.Conn) error {
+	if used, err := pg.Value[bool](ctx, conn, "SELECT EXISTS (SELECT FROM lockstep.pipeline) OR EXISTS (SELECT FROM lockstep.entry)"); used || err != nil {
+		return err
+	}
+	return conn.Run(ctx, "DROP SCHEMA lockstep CASCADE")
 }
 
 // forgetSQL deletes what this end knows as the pipeline's target.

@@ -33,6 +33,9 @@ CREATE TABLE lockstep.log (
 CREATE TABLE lockstep.identity (relation oid PRIMARY KEY, was "char" NOT NULL, index oid);
 CREATE SEQUENCE lockstep.outer_count;
 
+-- As a source: the state of a pipeline whose target can hold none. The empty key names the process that may write.
+CREATE TABLE lockstep.entry (owner text, key text, value bytea NOT NULL, PRIMARY KEY (owner, key));
+
 -- As a target: everything below.
 CREATE TABLE lockstep.follower (
   pipeline text PRIMARY KEY,
