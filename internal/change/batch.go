@@ -55,16 +55,28 @@ type Transaction struct {
 	ID     uint32
 	Commit LSN // where its commit record starts: orders transactions, and names one to skip
 	Time   time.Time
+	// Echo means that the pipeline's other direction wrote it, so its changes are left out.
+	Echo bool
 	// These are set only if the Request asked for Events.
 	Begin, End LSN    // End is zero until the commit has arrived
 	Origin     string // of a transaction that was itself replicated
 	OriginLSN  LSN
 }
 
+// EchoPrefix marks the logical messages in which one direction of a pipeline that goes both ways writes to the other.
+const EchoPrefix = "lockstep.echo"
+
+// Note is what the sink of the pipeline's other direction has to tell this one's.
+type Note struct {
+	Transaction int32 // index into Batch.Transactions
+	Content     []byte
+}
+
 // Batch is a run of the stream: every change, in commit order, then at most one schema change.
 type Batch struct {
 	Transactions []Transaction
 	Changes      []Change
+	Notes        []Note
 	Schema       *SchemaChange // belongs to the last transaction
 	// End is the position after the last whole transaction. It may move although there are no changes.
 	End LSN
