@@ -19,6 +19,7 @@ type Config struct {
 	Primary        string // the source's primary, if Source is a standby
 	Name           string
 	Selection
+	Conflicts  Conflicts
 	Workers    int
 	CopyRate   Bytes  // a second; 0 is no limit
 	WALBudget  Bytes  // 0 leaves it to the source's max_slot_wal_keep_size
