@@ -27,12 +27,14 @@ as_root() {
 
 # Each installer fails if its package manager is absent or lacks the package.
 
-# with_conda FOLDER PACKAGE installs into a folder of its own under the prefix.
+# with_conda FOLDER PACKAGE... installs into a folder of its own under the prefix.
 with_conda() {
+	into=$prefix/$1
+	shift
 	for conda in micromamba mamba conda; do
 		if have $conda; then
 			mkdir -p "$prefix" &&
-				announce $conda create --yes --quiet --prefix "$prefix/$1" --override-channels --channel conda-forge "$2"
+				announce $conda create --yes --quiet --prefix "$into" --override-channels --channel conda-forge "$@"
 			return
 		fi
 	done
