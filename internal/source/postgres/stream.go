@@ -275,6 +275,8 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	case tag != copyData && tag != frameStreamed:
 		return endOf(tag, body)
 	case len(body) == keepaliveSize && body[0] == keepalive:
+		// A server that is shutting down asks for replies until all that it has sent is acknowledged.
+		s.batch.Awaited = s.batch.Awaited || body[keepaliveSize-1] != 0
 		if !s.open { // every transaction that committed before this position has been sent
 			s.advance(change.LSN(binary.BigEndian.Uint64(body[1:])))
 			if sent := int64(binary.BigEndian.Uint64(body[9:])); len(s.batch.Transactions) == 0 && sent != 0 {
