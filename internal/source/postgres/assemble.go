@@ -103,7 +103,7 @@ func (s *stream) commit(end change.LSN) {
 	s.early.close()
 	s.early, s.earlyTables = nil, nil
 	s.recorder.queries = nil
-	s.sealed = s.sealed || s.altered || s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges
+	s.sealed = s.sealed || s.altered || s.full()
 	s.altered = false
 }
 

@@ -181,6 +181,7 @@ func (s *stream) Close() {
 }
 
 func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
+	owed := s.batch.More   // the sink may be holding that one back
 	clear(s.batch.Changes) // they keep their blocks alive
 	s.batch = change.Batch{Changes: s.batch.Changes[:0], Transactions: s.batch.Transactions[:0], Text: s.text}
 	if s.open {
@@ -197,7 +198,7 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 		if more {
 			continue
 		}
-		if !s.open && (len(s.batch.Changes) > 0 || s.batch.Awaited) {
+		if !s.open && (len(s.batch.Changes) > 0 || s.batch.Awaited || owed) {
 			break
 		}
 		select {
@@ -213,9 +214,11 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 			return nil, err
 		}
 	}
-	s.batch.End, s.batch.Partial = s.position, s.open
+	s.batch.End, s.batch.Partial, s.batch.More = s.position, s.open, s.full()
 	return &s.batch, nil
 }
+
+func (s *stream) full() bool { return s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges }
 
 func (s *stream) finished() bool { return s.request.Until != 0 && s.position >= s.request.Until }
 
