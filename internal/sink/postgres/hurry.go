@@ -24,7 +24,7 @@ type haste struct {
 
 func (s *Sink) mayHurry(batch *change.Batch, changes []change.Change) bool {
 	if !batch.More || batch.Awaited || batch.Schema != nil || len(changes) == 0 || len(s.indexer.pending) > 0 ||
-		s.haste.calm <= s.haste.caution || batch.Transactions[0].Commit <= s.haste.failed {
+		s.haste.calm <= s.haste.caution || batch.Transactions[changes[0].Transaction].Commit <= s.haste.failed {
 		return false
 	}
 	var known *change.Layout
@@ -46,7 +46,7 @@ func (s *Sink) hurry(ctx context.Context, batch *change.Batch, changes []change.
 		}
 		s.deferConstraints(f)
 	}
-	s.writing = batch.Transactions[len(batch.Transactions)-1].Commit
+	s.writing = batch.Transactions[changes[len(changes)-1].Transaction].Commit
 	s.haste.aloft, s.haste.reached = true, s.writing
 	defer s.folder.reset()
 	s.fold(changes)
