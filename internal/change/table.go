@@ -35,6 +35,8 @@ type Table struct {
 	// Filter is then the condition that picks out the user's.
 	Extension bool   `json:"extension,omitempty"`
 	Filter    string `json:"filter,omitempty"`
+	// Root is set for a partition whose changes someone else's publication sends as that table's.
+	Root *Table `json:"root,omitempty"`
 }
 
 // Name is a schema-qualified name.

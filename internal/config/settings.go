@@ -154,7 +154,7 @@ var settings = append([]setting{
 		usage: "post alerts to `URL` when they fire and resolve (or LOCKSTEP_ALERT_WEBHOOK)",
 		set:   setWebhook,
 	},
-}, sendingSettings...)
+}, append(conflictSettings, sendingSettings...)...)
 
 var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,63}$`)
 

@@ -1,8 +1,10 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
+	"maps"
 	"slices"
 	"strings"
 
@@ -16,26 +18,34 @@ type Guest struct{ *Source }
 
 func (s *Source) guest() bool { return s.GuestSlot != "" }
 
-// Tables returns the published tables that the patterns choose.
+// Tables returns the published tables that the patterns choose, and the partitions that hold the rows of any of them.
 func (g Guest) Tables(ctx context.Context, conn *pg.Conn) ([]*change.Table, error) {
-	ids, err := pg.Values[uint32](ctx, conn, `SELECT c.oid FROM pg_publication_tables, pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+	type listing struct{ Table, Holder uint32 }
+	listings, err := pg.Rows[listing](ctx, conn, `SELECT c.oid, coalesce(relid::oid, c.oid)
+		FROM pg_publication_tables, pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+			LEFT JOIN LATERAL (SELECT relid FROM pg_partition_tree(c.oid) WHERE relkind = 'p' AND isleaf) leaves ON true
 		WHERE pubname = $1 AND (nspname, relname) = (schemaname, tablename)`, g.Publication())
-	if len(ids) == 0 {
+	if len(listings) == 0 {
 		return nil, err
 	}
-	tables, err := conn.Tables(ctx, "", ids...)
-	for _, table := range tables {
-		table.Listing = 1
+	roots := map[uint32]uint32{}
+	for _, l := range listings {
+		roots[l.Holder], roots[l.Table] = l.Table, 0
 	}
-	return slices.DeleteFunc(tables, func(t *change.Table) bool { return !g.Selects(t) }), err
+	tables, err := conn.Tables(ctx, "", slices.Collect(maps.Keys(roots))...)
+	byID := pg.ByID(tables)
+	for _, table := range tables {
+		table.Listing, table.Root = 1, byID[roots[table.ID]]
+	}
+	return slices.DeleteFunc(tables, func(t *change.Table) bool { return !g.Selects(cmp.Or(t.Root, t)) }), err
 }
 
 // Copyable returns an error if a snapshot would not have the rows and columns that the publication has.
 func (g Guest) Copyable(ctx context.Context, conn *pg.Conn) error {
-	partial, err := pg.Value[bool](ctx, conn, `SELECT EXISTS (SELECT FROM pg_publication p WHERE pubname = $1 AND (pubviaroot OR EXISTS (
-		SELECT FROM pg_publication_rel r WHERE prpubid = p.oid AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)))`, g.Publication())
+	partial, err := pg.Value[bool](ctx, conn, `SELECT EXISTS (SELECT FROM pg_publication p WHERE pubname = $1 AND EXISTS (
+		SELECT FROM pg_publication_rel r WHERE prpubid = p.oid AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL))`, g.Publication())
 	if partial {
-		return &change.Stop{Cause: "cannot take a snapshot for " + g.Publication() + ", which has a row filter, a column list or publish_via_partition_root",
+		return &change.Stop{Cause: "cannot take a snapshot for " + g.Publication() + ", which has a row filter or a column list",
 			Remedy: "only stream from it, with --no-copy or snapshot.mode=no_data"}
 	}
 	return err

@@ -26,6 +26,8 @@ type Source struct {
 	Origin Origin
 	// GuestSlot and GuestPublication, if set, are read in place of the pipeline's own; see Guest.
 	GuestSlot, GuestPublication string
+	// EchoKey is set in a pipeline that goes both ways; see noticeEcho.
+	EchoKey string
 
 	started change.LSN // where the slot that Restart made begins
 }
