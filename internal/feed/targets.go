@@ -48,6 +48,9 @@ func (f *Feed) parseTarget() error {
 		if err != nil {
 			return err
 		}
+		if cluster.Lossless {
+			return f.takeRows(cluster.Journal(), nil)
+		}
 		f.prefix, f.output = cluster.Prefix, func() (event.Store, error) { return cluster.Open(f.Name) }
 	default:
 		return f.takeRows(rowTargets[scheme](f.Target, &f.primary))

@@ -62,16 +62,21 @@ func (p *partitioner) ForTopic(topic string) kgo.TopicPartitioner {
 
 // Open returns a pipeline's output. It does not connect.
 func (c *Cluster) Open(name string) (*Output, error) {
-	o := &Output{Cluster: c, stateTopic: "lockstep-state." + c.Prefix + "." + name}
-	client, err := o.newClient()
+	return c.open("lockstep-state." + c.Prefix + "." + name)
+}
+
+func (c *Cluster) open(stateTopic string) (*Output, error) {
+	o := &Output{Cluster: c, stateTopic: stateTopic}
+	client, err := o.NewClient()
 	if err != nil {
-		return nil, errors.New("the target's URL must list brokers as host:port,host:port")
+		return nil, fmt.Errorf("the %s's URL must list brokers as host:port,host:port", c.role)
 	}
 	o.admin = kadm.NewClient(client)
 	return o, nil
 }
 
-func (c *Cluster) newClient(more ...kgo.Opt) (*kgo.Client, error) {
+// NewClient returns a client of the cluster. It does not connect.
+func (c *Cluster) NewClient(more ...kgo.Opt) (*kgo.Client, error) {
 	pause := func(attempt int) time.Duration { return min(time.Duration(attempt)*20*time.Millisecond, time.Second) }
 	return kgo.NewClient(slices.Concat(c.connection, []kgo.Opt{kgo.RetryBackoffFn(pause), kgo.MetadataMinAge(50 * time.Millisecond), kgo.RetryTimeout(5 * time.Second)}, more)...)
 }
@@ -82,7 +87,7 @@ func (o *Output) Label() string { return "kafka://" + o.Brokers + "/" + o.Prefix
 // Identity implements event.Output.
 func (o *Output) Identity(ctx context.Context) (string, error) {
 	metadata, err := o.admin.BrokerMetadata(ctx)
-	return metadata.Cluster + "/" + o.stateTopic, o.explain(err)
+	return metadata.Cluster + "/" + o.stateTopic, o.Explain(err)
 }
 
 // Claim implements event.Output. Taking the ID settles the last owner's transaction, so only then is the end known.
@@ -91,7 +96,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if err := o.createStateTopic(limited); err != nil {
-		return nil, o.explain(err)
+		return nil, o.Explain(err)
 	}
 	failure := new(atomic.Pointer[error])
 	o.failure, o.promise = failure, func(r *kgo.Record, err error) {
@@ -99,7 +104,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 			failure.CompareAndSwap(nil, new(fmt.Errorf("the topic %s: %w", r.Topic, err)))
 		}
 	}
-	o.producer, err = o.newClient(kgo.TransactionalID(o.stateTopic), kgo.TransactionTimeout(transactionLimit), kgo.ProducerBatchCompression(o.compression),
+	o.producer, err = o.NewClient(kgo.TransactionalID(o.stateTopic), kgo.TransactionTimeout(transactionLimit), kgo.ProducerBatchCompression(o.compression),
 		kgo.RecordPartitioner(&o.partitioner), kgo.MaxBufferedRecords(50_000), kgo.ConcurrentTransactionsBackoff(time.Millisecond),
 		kgo.UnknownTopicRetries(50), kgo.ProducerBatchMaxBytesFn(func(topic string) int32 {
 			if limit, known := o.limits.Load(topic); known {
@@ -111,7 +116,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 		_, _, err = o.producer.ProducerID(limited)
 	}
 	if err != nil {
-		return nil, o.explain(err)
+		return nil, o.Explain(err)
 	}
 	defer o.follower.close()
 	return o.read(ctx, o.admin.ListEndOffsets)
@@ -146,7 +151,7 @@ func (o *Output) Close() {
 func (o *Output) Send(ctx context.Context, m debezium.Message) error {
 	limit, err := o.prepare(ctx, m.Topic)
 	if err != nil {
-		return o.explain(err)
+		return o.Explain(err)
 	}
 	record := &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value, Headers: make([]kgo.RecordHeader, len(m.Headers))}
 	size := len(m.Key) + len(m.Value) + overhead
@@ -160,6 +165,10 @@ func (o *Output) Send(ctx context.Context, m debezium.Message) error {
 	if m.Pinned {
 		o.partitioner.pinned.Store(m.Topic, true)
 	}
+	return o.produce(ctx, record)
+}
+
+func (o *Output) produce(ctx context.Context, record *kgo.Record) error {
 	o.producer.Produce(ctx, record, o.promise)
 	if o.producer.BufferedProduceBytes() > bufferedBytes {
 		return o.drain(ctx, bufferedBytes/2)
@@ -171,7 +180,7 @@ func (o *Output) Send(ctx context.Context, m debezium.Message) error {
 func (o *Output) drain(ctx context.Context, bytes int64) error {
 	for started := time.Now(); o.producer.BufferedProduceBytes() > bytes; {
 		if time.Since(started) > patience {
-			return o.explain(context.DeadlineExceeded)
+			return o.Explain(context.DeadlineExceeded)
 		}
 		if err := pg.Sleep(ctx, time.Millisecond); err != nil {
 			return err
@@ -261,14 +270,14 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 		err = o.producer.EndTransaction(ctx, kgo.TryCommit)
 		o.open.Store(false)
 	}
-	return o.explain(err)
+	return o.Explain(err)
 }
 
 func (o *Output) stop(cause, remedy string) error { return &change.Stop{Cause: cause, Remedy: remedy} }
 
-// explain sorts errors into those that need a person and those that starting again may clear. That is always safe,
+// Explain sorts errors into those that need a person and those that starting again may clear. That is always safe,
 // since only the stored position says what was committed.
-func (o *Output) explain(err error) error {
+func (o *Output) Explain(err error) error {
 	is := func(kinds ...error) bool {
 		return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
 	}
@@ -284,7 +293,9 @@ func (o *Output) explain(err error) error {
 		return o.stop(cause, "a compacted topic takes no record without a key: set its cleanup.policy to delete, give the table a key with "+
 			"message.key.columns, or leave truncates out with skipped.operations=t")
 	case untrusted, is(kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism):
-		return o.stop(cause, "check the user, the password, and sasl, tls and ca in the target's URL")
+		return o.stop(cause, "check the user, the password, and sasl, tls and ca in the "+o.role+"'s URL")
+	case o.role == "source" && is(kerr.TopicAuthorizationFailed, kerr.GroupAuthorizationFailed):
+		return o.stop(cause, "allow Read and DescribeConfigs on the topics "+o.Prefix+" and "+o.stateTopic+", and Read and Delete on the groups whose names start with lockstep.")
 	case is(kerr.TopicAuthorizationFailed, kerr.TransactionalIDAuthorizationFailed, kerr.ClusterAuthorizationFailed):
 		return o.stop(cause, "allow Create, Describe, DescribeConfigs and Write on the topics, Read too on "+o.stateTopic+", and Write on the transactional ID of that name")
 	case is(kerr.InvalidTopicException, kerr.InvalidReplicationFactor, kerr.InvalidPartitions, kerr.InvalidConfig, kerr.PolicyViolation):

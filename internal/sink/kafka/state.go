@@ -37,7 +37,7 @@ func (o *Output) read(ctx context.Context, list func(context.Context, ...string)
 	defer cancel()
 	f := &o.follower
 	defer func() {
-		if err = o.explain(err); err != nil {
+		if err = o.Explain(err); err != nil {
 			f.close()
 		}
 	}()
@@ -57,7 +57,7 @@ func (o *Output) read(ctx context.Context, list func(context.Context, ...string)
 		f.close()
 		f.entries = map[string][]byte{}
 		// The last record is a transaction's marker, so those are needed to know where the end is.
-		f.client, err = o.newClient(kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.KeepControlRecords(), kgo.FetchMaxWait(time.Second),
+		f.client, err = o.NewClient(kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.KeepControlRecords(), kgo.FetchMaxWait(time.Second),
 			kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{o.stateTopic: {0: kgo.NewOffset().AtStart()}}))
 	}
 	for err == nil && f.next < end.Offset {
@@ -108,5 +108,5 @@ func (o *Output) Drop(ctx context.Context) error {
 	if errors.Is(err, kerr.UnknownTopicOrPartition) {
 		return nil
 	}
-	return o.explain(err)
+	return o.Explain(err)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -19,7 +20,10 @@ import (
 type Cluster struct {
 	Prefix  string
 	Brokers string
+	// Lossless means that Prefix is one topic in Lockstep's own format; see Journal.
+	Lossless bool
 
+	role        string // "source" or "target", for messages
 	connection  []kgo.Opt
 	compression kgo.CompressionCodec
 	partitions  int32 // of a new topic; -1 leaves it to the broker
@@ -28,14 +32,19 @@ type Cluster struct {
 }
 
 // Parse reads kafka://user:password@host:9092,host:9092/prefix?option=value. Its errors never quote the URL.
-func Parse(target string) (*Cluster, error) {
-	rest, query, _ := strings.Cut(strings.TrimPrefix(target, "kafka://"), "?")
+func Parse(target string) (*Cluster, error) { return parse("target", target) }
+
+// ParseSource is Parse for a topic to read, which is always in Lockstep's format.
+func ParseSource(source string) (*Cluster, error) { return parse("source", source) }
+
+func parse(role, text string) (*Cluster, error) {
+	rest, query, _ := strings.Cut(strings.TrimPrefix(text, "kafka://"), "?")
 	authority, prefix, _ := strings.Cut(rest, "/")
 	at := strings.LastIndexByte(authority, '@')
-	c := &Cluster{Prefix: prefix, Brokers: authority[at+1:], partitions: -1, replicas: -1, compression: kgo.SnappyCompression(), topicConfig: map[string]*string{}}
+	c := &Cluster{role: role, Lossless: role == "source", Prefix: prefix, Brokers: authority[at+1:], partitions: -1, replicas: -1, compression: kgo.SnappyCompression(), topicConfig: map[string]*string{}}
 	options, err := url.ParseQuery(query)
 	if err != nil || c.Brokers == "" || strings.Contains(prefix+query, "@") {
-		return nil, errors.New("the target must be like kafka://user:password@host:9092/topic-prefix, with characters such as @ / ? % in the password percent-encoded")
+		return nil, fmt.Errorf("the %s must be like kafka://user:password@host:9092/topic-prefix, with characters such as @ / ? %% in the password percent-encoded", role)
 	}
 	c.connection = []kgo.Opt{kgo.SeedBrokers(strings.Split(c.Brokers, ",")...), kgo.ClientID("lockstep"), kgo.DisableClientMetrics()}
 	if err := errors.Join(c.secure(options), c.authenticate(authority[:max(at, 0)], options.Get("sasl"))); err != nil {
@@ -43,11 +52,25 @@ func Parse(target string) (*Cluster, error) {
 	}
 	for name := range options {
 		if err := c.set(name, options.Get(name)); err != nil {
-			return nil, fmt.Errorf("in the target's URL: %w", err)
+			return nil, fmt.Errorf("in the %s's URL: %w", role, err)
 		}
+	}
+	if !c.Lossless {
+		return c, nil
+	}
+	if !options.Has("partitions") {
+		c.partitions = journalPartitions
+	}
+	if !options.Has("compression") { // its records are compressed already
+		c.compression = kgo.NoCompression()
+	}
+	if !topicName.MatchString(prefix) {
+		return nil, fmt.Errorf("the %s's URL must end in a topic's name, of up to 200 letters, digits, dots, dashes and underscores: kafka://host:9092/topic", role)
 	}
 	return c, nil
 }
+
+var topicName = regexp.MustCompile(`^[\w.-]{1,200}$`)
 
 func (c *Cluster) set(name, text string) error {
 	switch setting, forTopics := strings.CutPrefix(name, "topic."); {
@@ -63,6 +86,12 @@ func (c *Cluster) set(name, text string) error {
 		} else {
 			c.partitions = int32(n)
 		}
+	case name == "format" && c.role == "source" && text != "lockstep":
+		return errors.New("only a topic with format=lockstep can be read")
+	case name == "format":
+		if c.Lossless = text == "lockstep"; !c.Lossless && text != "debezium" {
+			return errors.New("format must be debezium or lockstep")
+		}
 	case name == "compression":
 		codec, known := map[string]kgo.CompressionCodec{"none": kgo.NoCompression(), "gzip": kgo.GzipCompression(), "snappy": kgo.SnappyCompression(),
 			"lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression()}[text]
@@ -70,14 +99,14 @@ func (c *Cluster) set(name, text string) error {
 			return errors.New("compression must be none, gzip, snappy, lz4 or zstd")
 		}
 	case name != "tls" && name != "ca" && name != "cert" && name != "key" && name != "sasl":
-		return errors.New("the options are tls, ca, cert, key, sasl, partitions, replicas, compression and topic.SETTING")
+		return errors.New("the options are format, tls, ca, cert, key, sasl, partitions, replicas, compression and topic.SETTING")
 	}
 	return nil
 }
 
 func (c *Cluster) secure(options url.Values) error {
 	if given := options.Get("tls"); given != "" && given != "true" && given != "false" {
-		return errors.New("tls in the target's URL must be true or false")
+		return fmt.Errorf("tls in the %s's URL must be true or false", c.role)
 	}
 	if options.Get("tls") != "true" && !options.Has("ca") && !options.Has("cert") && !options.Has("key") {
 		return nil
@@ -86,13 +115,13 @@ func (c *Cluster) secure(options url.Values) error {
 	if options.Has("ca") {
 		pem, err := os.ReadFile(options.Get("ca"))
 		if config.RootCAs = x509.NewCertPool(); err != nil || !config.RootCAs.AppendCertsFromPEM(pem) {
-			return errors.New("ca in the target's URL must name a file of PEM certificates")
+			return fmt.Errorf("ca in the %s's URL must name a file of PEM certificates", c.role)
 		}
 	}
 	if options.Has("cert") || options.Has("key") {
 		certificate, err := tls.LoadX509KeyPair(options.Get("cert"), options.Get("key"))
 		if err != nil {
-			return fmt.Errorf("cert and key in the target's URL must name a PEM certificate and its key: %w", err)
+			return fmt.Errorf("cert and key in the %s's URL must name a PEM certificate and its key: %w", c.role, err)
 		}
 		config.Certificates = []tls.Certificate{certificate}
 	}
@@ -108,7 +137,7 @@ func (c *Cluster) authenticate(credentials, mechanism string) error {
 	user, errUser := url.PathUnescape(user)
 	password, errPassword := url.PathUnescape(password)
 	if errUser != nil || errPassword != nil || user == "" {
-		return errors.New("SASL needs user:password@ in the target's URL, percent-encoded")
+		return fmt.Errorf("SASL needs user:password@ in the %s's URL, percent-encoded", c.role)
 	}
 	switch strings.ToLower(mechanism) {
 	case "plain":
@@ -118,7 +147,7 @@ func (c *Cluster) authenticate(credentials, mechanism string) error {
 	case "scram-sha-512":
 		c.connection = append(c.connection, kgo.SASL(scram.Auth{User: user, Pass: password}.AsSha512Mechanism()))
 	default:
-		return errors.New("a user in the target's URL needs ?sasl=plain, scram-sha-256 or scram-sha-512")
+		return fmt.Errorf("a user in the %s's URL needs ?sasl=plain, scram-sha-256 or scram-sha-512", c.role)
 	}
 	return nil
 }

@@ -34,12 +34,6 @@ func (c *canary) check(ctx context.Context) error {
 	return nil
 }
 
-func (c *canary) readSlot(ctx context.Context, source *Source) (*Slot, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return source.ReadSlot(ctx, c.conn)
-}
-
 // watch hangs the wire up when a check fails, and ends with it.
 func (c *canary) watch(w *wire) {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -51,7 +45,7 @@ func (c *canary) watch(w *wire) {
 		}
 	}
 	if ctx.Err() == nil {
-		w.end(err)
+		w.fail(err)
 		_ = w.conn.Close()
 	}
 	c.mu.Lock()

@@ -1,0 +1,132 @@
+package relay
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/journal"
+	"lockstep/internal/pair"
+	"lockstep/internal/sink/event"
+	"lockstep/internal/source/kafka"
+)
+
+// Check says whether Run will work, and what it would change. It changes nothing.
+func (r *Relay) Check(ctx context.Context) (pair.Report, error) {
+	l, err := r.open(ctx)
+	defer l.close()
+	if err != nil {
+		return nil, err
+	}
+	plan, err := l.plan(ctx)
+	var report pair.Report
+	switch {
+	case err != nil:
+	case plan == nil:
+		report, err = l.survey(ctx)
+	default:
+		report, err = l.review(ctx, plan)
+	}
+	if errors.Is(err, kafka.ErrUnwritten) {
+		text, remedy, _ := strings.Cut(err.Error(), "; ")
+		return pair.Report{{Level: pair.Obstacle, Text: text, Remedy: remedy}}, nil
+	}
+	if stop := stopOf(err); stop != nil {
+		return append(report, obstacle(*stop)), nil
+	}
+	return report, err
+}
+
+func obstacle(stop change.Stop) pair.Finding {
+	return pair.Finding{Level: pair.Obstacle, Text: strings.TrimPrefix(stop.Table+": "+stop.Cause, ": "), Remedy: stop.Remedy}
+}
+
+// agrees holds what the command was given against what is stored.
+func (l *link) agrees(plan *plan) error {
+	switch {
+	case plan.Dropped:
+		return &change.Stop{Cause: "the pipeline is being dropped", Remedy: "finish that with lockstep drop"}
+	case !l.IsZero() && !l.Equal(plan.Selection):
+		return errors.New("the pipeline was set up with other tables: leave --table and --exclude-table out to go on with the stored ones, or lockstep drop it")
+	}
+	return nil
+}
+
+// survey checks a pipeline that is yet to be set up.
+func (l *link) survey(ctx context.Context) (pair.Report, error) {
+	plan, copies, err := l.draft(ctx, nil, nil)
+	if errors.Is(err, kafka.ErrUnwritten) {
+		if foreign := l.topic.Foreign(ctx); foreign != nil {
+			return nil, foreign
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	report, err := l.refusals(ctx, copies, true)
+	text := fmt.Sprintf("read %d tables from the %d partitions of %s as the consumer group %s, and keep them and the offsets in %s",
+		len(copies), len(plan.Ends), l.topic.Label(), l.group.Name, l.label)
+	return append(report, pair.Finding{Level: pair.Change, Text: text}), err
+}
+
+// refusals asks the target whether it can take the tables.
+func (l *link) refusals(ctx context.Context, copies []*journal.Copy, fresh bool) (report pair.Report, err error) {
+	checker, ok := l.readers[planLane].(event.Checker)
+	if !ok {
+		return nil, nil
+	}
+	var tables []*event.Table
+	for _, c := range copies {
+		tables = append(tables, renumbered(c.Table, 0))
+	}
+	stops, err := checker.Check(ctx, tables, fresh)
+	for _, stop := range stops {
+		report = append(report, obstacle(stop))
+	}
+	return report, err
+}
+
+// review checks a pipeline that exists.
+func (l *link) review(ctx context.Context, plan *plan) (pair.Report, error) {
+	if err := l.agrees(plan); err != nil {
+		return nil, err
+	}
+	v, err := l.view(ctx, plan)
+	if err == nil {
+		_, err = l.oldest(ctx, v)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return pair.Report{{Level: pair.Change, Text: fmt.Sprintf("join the consumer group %s, and go on from the offsets in %s", l.group.Name, l.label)}}, nil
+}
+
+// chosen returns the latest copies of the selected tables by name, or of those that the patterns choose.
+func chosen(entries map[string][]byte, selection config.Selection, patterns []string) ([]*journal.Copy, error) {
+	all, err := journal.ReadCopies(entries)
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(all, func(name change.Name, _ *journal.Copy) bool { return !selection.Table(name.Schema, name.Name) })
+	var shapes []*change.Table
+	for name := range all {
+		shapes = append(shapes, &change.Table{Schema: name.Schema, Name: name.Name})
+	}
+	matches, err := pair.Matching(patterns, shapes)
+	if err != nil {
+		return nil, err
+	}
+	var copies []*journal.Copy
+	for _, shape := range shapes {
+		if matches(shape) {
+			copies = append(copies, all[shape.FullName()])
+		}
+	}
+	slices.SortFunc(copies, func(a, b *journal.Copy) int { return strings.Compare(a.Table.String(), b.Table.String()) })
+	return copies, nil
+}

@@ -1,0 +1,236 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+	"lockstep/internal/sink/event"
+	"lockstep/internal/source/kafka"
+)
+
+// listenEvery is how often a process looks for a command's call.
+const listenEvery = 100 * time.Millisecond
+
+var errCaughtUp = errors.New("caught up")
+
+// consumer is one process's part of the work.
+type consumer struct {
+	*link
+	call    atomic.Pointer[kafka.Call]
+	offsets sync.Map // that its lanes have committed, by partition
+	planned atomic.Bool
+}
+
+// Run joins the target's consumer group, and keeps its partitions going through whatever will pass. It returns nil
+// when the context ends or the pipeline is dropped, and with untilCaughtUp as soon as Wait would return.
+func (r *Relay) Run(ctx context.Context, untilCaughtUp bool) error {
+	group, running := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		c, err := r.prepare(running)
+		if err != nil {
+			return err
+		}
+		defer c.close()
+		if untilCaughtUp {
+			group.Go(func() error { return cmp.Or(r.wait(running, false), errCaughtUp) })
+		}
+		return c.consume(running)
+	})
+	err := group.Wait()
+	switch {
+	case ctx.Err() != nil:
+		slog.Info("stopped; the same command resumes", "pipeline", r.Name)
+	case errors.Is(err, errCaughtUp):
+		slog.Info("caught up", "pipeline", r.Name)
+	case errors.Is(err, pair.ErrNoPipeline):
+		slog.Info("finished: the pipeline has been dropped", "pipeline", r.Name)
+	default:
+		return err
+	}
+	return nil
+}
+
+// persist repeats work for as long as it fails in a way that will pass.
+func (r *Relay) persist(ctx context.Context, work func() error, hopeful func(error) bool) error {
+	complaint, complained := "", time.Time{}
+	for pause := time.Duration(0); ; {
+		began := time.Now()
+		err := work()
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case errors.Is(err, errReplanned):
+			continue
+		case err == nil || !hopeful(err):
+			return err
+		case err.Error() != complaint || time.Since(complained) > 30*time.Second:
+			slog.Warn("trying again", "pipeline", r.Name, "error", err)
+			complaint, complained = err.Error(), time.Now()
+		}
+		if pause = min(2*pause+100*time.Millisecond, 2*time.Second); time.Since(began) > 10*time.Second {
+			pause = 0
+		}
+		_ = pg.Sleep(ctx, pause)
+	}
+}
+
+// prepare returns once nothing stands in the way. Until the pipeline has been seen to exist, a failure to connect is
+// more likely a wrong URL than an outage.
+func (r *Relay) prepare(ctx context.Context) (c *consumer, err error) {
+	exists := r.Patient
+	err = r.persist(ctx, func() (err error) {
+		c = &consumer{}
+		c.call.Store(&kafka.Call{})
+		var plan *plan
+		if c.link, err = r.open(ctx); err == nil {
+			plan, err = c.plan(ctx)
+		}
+		exists = exists || plan != nil
+		c.planned.Store(plan != nil)
+		if err == nil {
+			err = c.vet(ctx, plan)
+		}
+		if err != nil {
+			c.close()
+		}
+		return err
+	}, func(err error) bool {
+		return errors.Is(err, kafka.ErrUnwritten) || exists && passing(err) && !pg.Is(err, pg.ClassAuthorization, pg.UnknownDatabase)
+	})
+	return c, err
+}
+
+// vet leaves it to the lanes to find what has gone wrong with a pipeline that exists, since they store it.
+func (l *link) vet(ctx context.Context, plan *plan) error {
+	if plan != nil {
+		return l.agrees(plan)
+	}
+	report, err := l.survey(ctx)
+	if obstacles := report.Of(pair.Obstacle); err == nil && len(obstacles) > 0 {
+		return pair.Obstacles(obstacles)
+	}
+	return err
+}
+
+func (c *consumer) consume(ctx context.Context) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	lanes := map[int32]func(){} // how to end each; the client makes one call at a time
+	member, err := c.group.Join(func(partition int32) {
+		ctx, cancel := context.WithCancel(ctx)
+		var running sync.WaitGroup
+		running.Go(func() {
+			if err := c.persist(ctx, func() error { return c.drive(ctx, partition) }, passing); ctx.Err() == nil {
+				fail(err)
+			}
+		})
+		lanes[partition] = func() { cancel(); running.Wait(); c.offsets.Delete(partition) }
+		slog.Info("taking a partition", "pipeline", c.Name, "partition", partition)
+	}, func(partition int32) {
+		if end := lanes[partition]; end != nil {
+			delete(lanes, partition)
+			end()
+		}
+	})
+	if err != nil {
+		return err
+	}
+	defer member.Leave()
+	slog.Info("running", "pipeline", c.Name, "from", c.topic.Label(), "to", c.label, "group", c.group.Name)
+	fail(c.persist(ctx, func() error { return c.attend(ctx, member) }, passing))
+	return context.Cause(ctx)
+}
+
+// attend passes calls on to the lanes, and their offsets to the group.
+func (c *consumer) attend(ctx context.Context, member *kafka.Member) error {
+	var reported map[int32]int64
+	for round := 0; ; round++ {
+		call, err := c.group.LastCall(ctx)
+		if err != nil {
+			return err
+		}
+		c.call.Store(&call)
+		if err := member.Attend(ctx, listenEvery); err != nil {
+			return err
+		}
+		if round%10 != 0 {
+			continue
+		}
+		offsets := map[int32]int64{}
+		for partition, offset := range c.offsets.Range {
+			offsets[partition.(int32)] = offset.(int64)
+		}
+		if len(offsets) > 0 && !maps.Equal(offsets, reported) {
+			member.Report(ctx, offsets)
+		}
+		reported = offsets
+	}
+}
+
+func (c *consumer) drive(ctx context.Context, partition int32) error {
+	note := c.call.Load().Note
+	plan, err := c.awaitPlan(ctx, partition)
+	if err != nil {
+		return err
+	}
+	err = c.claimed(ctx, laneOf(partition), func(out event.Output, entries map[string][]byte) error {
+		l := &lane{consumer: c, partition: partition, plan: plan, note: note, out: out}
+		return l.drive(ctx, entries)
+	})
+	stop := stopOf(err)
+	if stop == nil || ctx.Err() != nil {
+		return err
+	}
+	if now, _ := c.plan(ctx); now != nil && now.note() != plan.note() { // which may well be the remedy
+		return errReplanned
+	}
+	c.noteStop(ctx, partition, plan, stop)
+	return err
+}
+
+// awaitPlan has whoever gets the first partition set the pipeline up, so that processes may start all at once.
+func (c *consumer) awaitPlan(ctx context.Context, partition int32) (*plan, error) {
+	for {
+		existed := c.planned.Load()
+		plan, err := c.plan(ctx)
+		switch {
+		case err != nil:
+			return nil, err
+		case plan == nil && existed || plan != nil && plan.Dropped:
+			return nil, pair.ErrNoPipeline
+		case plan != nil:
+			c.planned.Store(true)
+			return plan, c.agrees(plan)
+		case partition != 0:
+			err = pg.Sleep(ctx, listenEvery)
+		default:
+			err = c.setUp(ctx)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (l *link) setUp(ctx context.Context) error {
+	return l.claimed(ctx, planLane, func(out event.Output, entries map[string][]byte) error {
+		if len(entries) > 0 {
+			return nil
+		}
+		plan, _, err := l.draft(ctx, nil, nil)
+		if err != nil {
+			return err
+		}
+		return out.Commit(ctx, map[string][]byte{planKey: encode(plan)})
+	})
+}

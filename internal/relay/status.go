@@ -1,0 +1,280 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"lockstep/internal/journal"
+	"lockstep/internal/pair"
+	"lockstep/internal/pg"
+	"lockstep/internal/sink/event"
+	"lockstep/internal/source/kafka"
+)
+
+// view is how the topic and the lanes stand.
+type view struct {
+	plan    *plan
+	head    *journal.Head // nil if the topic cannot be read
+	entries map[string][]byte
+	lanes   []progress
+}
+
+// view returns the lanes even if the topic cannot be read.
+func (l *link) view(ctx context.Context, plan *plan) (v view, err error) {
+	v.plan = plan
+	var outage error
+	if v.head, v.entries, outage = l.topic.Head(ctx); outage == nil && v.head.ID != plan.Journal {
+		v.head, outage = nil, l.topic.Replaced()
+	}
+	count := len(plan.Ends)
+	if v.head != nil {
+		count = len(v.head.Ends)
+	}
+	for partition := range int32(count) {
+		stored, _, err := l.progress(ctx, partition)
+		if err != nil {
+			return view{}, err
+		}
+		v.lanes = append(v.lanes, stored.under(plan, partition))
+	}
+	return v, outage
+}
+
+// stopped returns a lane that needs a person, or nil.
+func (v view) stopped() *progress {
+	if i := slices.IndexFunc(v.lanes, func(p progress) bool { return p.Stop != nil }); i >= 0 {
+		return &v.lanes[i]
+	}
+	return nil
+}
+
+// oldest returns when the first record that the target lacks was written, or a Stop if that is gone.
+func (l *link) oldest(ctx context.Context, v view) (time.Time, error) {
+	marks, oldest := map[int32]journal.Mark{}, time.Now()
+	for partition, lane := range v.lanes {
+		if lane.Next.Position < v.head.Ends[partition] {
+			marks[int32(partition)] = lane.Next
+		}
+	}
+	written, err := l.topic.Upcoming(ctx, v.plan.Journal, marks)
+	if err != nil {
+		return oldest, err
+	}
+	for partition, mark := range marks {
+		at, kept := written[partition]
+		if !kept {
+			return oldest, l.topic.Gap(partition, mark)
+		}
+		if at.Before(oldest) {
+			oldest = at
+		}
+	}
+	return oldest, nil
+}
+
+// Monitor reads a pipeline's status again and again, over the same connections.
+type Monitor struct {
+	relay *Relay
+	link  *link
+}
+
+// Monitor returns a Monitor, which connects when first asked.
+func (r *Relay) Monitor() *Monitor { return &Monitor{relay: r} }
+
+// Close ends its connections.
+func (m *Monitor) Close() {
+	if m.link != nil {
+		m.link.close()
+		m.link = nil
+	}
+}
+
+// Status needs the target. If Kafka is down, it says so in a note.
+func (m *Monitor) Status(ctx context.Context) (status pair.Status, err error) {
+	if m.link == nil {
+		m.link, err = m.relay.open(ctx)
+	}
+	if err == nil {
+		status, err = m.link.status(ctx)
+	}
+	if err != nil {
+		m.Close()
+	}
+	return status, err
+}
+
+func (l *link) status(ctx context.Context) (s pair.Status, err error) {
+	plan, err := l.plan(ctx)
+	if plan == nil {
+		return s, cmp.Or(err, pair.ErrNoPipeline)
+	}
+	v, err := l.view(ctx, plan)
+	if v.lanes == nil {
+		return s, err
+	}
+	s = pair.Status{Name: l.Name, From: l.topic.Label(), To: l.label, Recopies: plan.Resyncs, Tables: []pair.TableStatus{}}
+	for _, lane := range v.lanes {
+		s.Position = max(s.Position, lane.LSN)
+	}
+	if err == nil {
+		err = l.describe(ctx, v, &s)
+	}
+	if lane := v.stopped(); lane != nil {
+		s.Stop, s.ErrorAt = lane.Stop, lane.StopAt
+	} else if s.Stop = stopOf(err); s.Stop == nil && err != nil {
+		s.Outage, s.Notes = err, append(s.Notes, err.Error())
+	}
+	switch {
+	case s.Stop != nil:
+		s.Phase, s.LastError = pair.PhaseStopped, s.Stop.Error()
+	case !s.Running:
+		s.Phase = pair.PhaseDown
+	case !s.Ready:
+		s.Phase = pair.PhaseCopying
+	default:
+		s.Phase = pair.PhaseStreaming
+	}
+	return s, nil
+}
+
+// describe adds what needs Kafka.
+func (l *link) describe(ctx context.Context, v view, s *pair.Status) error {
+	writer, err := event.ParseState(v.entries)
+	if err != nil {
+		return err
+	}
+	copies, err := chosen(v.entries, v.plan.Selection, nil)
+	if err != nil {
+		return err
+	}
+	first := v.lanes[0]
+	s.Ready = writer.Position != 0 && writer.Unsent() == 0
+	for _, c := range copies {
+		table := pair.TableStatus{Name: c.Table.String(), State: "streaming"}
+		if m := writer.Tables[c.Table.ID]; m != nil {
+			table.Bytes, table.Copied = m.Bytes, m.Bytes
+		}
+		replayed := v.plan.Copies[c.Table.Quoted()] != 0
+		if c.Table.Filling || first.Passed < c.Filled && (replayed || at(c.Start, 0).Position >= first.Floor) {
+			table.State, table.Copied, s.Ready = "copying", 0, false
+		}
+		s.Tables = append(s.Tables, table)
+	}
+	s.Position = writer.Position
+	for partition, lane := range v.lanes {
+		if behind := v.head.Ends[partition] - lane.Next.Position; behind > 0 {
+			s.LagBytes, s.Position = s.LagBytes+behind, min(s.Position, lane.LSN)
+		}
+	}
+	if writer.Stop != nil {
+		s.Notes = append(s.Notes, "the pipeline that writes to the topic has stopped: "+writer.Stop.Cause)
+	}
+	members, err := l.group.Size(ctx)
+	if s.Running = members > 0; err != nil {
+		return err
+	}
+	s.Notes = append(s.Notes, fmt.Sprintf("%d partitions, and %d running in the consumer group %s", len(v.lanes), members, l.group.Name))
+	oldest, err := l.oldest(ctx, v)
+	if s.LagBytes > 0 {
+		s.LagSeconds = time.Since(oldest).Seconds()
+	}
+	return err
+}
+
+// Wait returns once all that was in the topic before the call is visible in the target, with any copies that were under
+// way. It waits through outages, and for the pipeline to be set up.
+func (r *Relay) Wait(ctx context.Context) error { return r.wait(ctx, true) }
+
+// restartAllowance is how long a `run` that is starting gets to join the group and clear the error of the one before.
+const restartAllowance = 2 * kafka.SessionTimeout
+
+type waiter struct {
+	started, called time.Time
+	heedStop        bool
+	journal         uint64
+	ends            map[int32]int64
+	holdup          string
+}
+
+func (r *Relay) wait(ctx context.Context, heedStop bool) error {
+	w := waiter{started: time.Now(), heedStop: heedStop}
+	for {
+		l, err := r.open(ctx)
+		for done := false; err == nil; err = pg.Sleep(ctx, min(10*time.Millisecond+time.Since(w.started)/50, 500*time.Millisecond)) {
+			if done, err = w.check(ctx, l); done || err != nil {
+				break
+			}
+		}
+		l.close()
+		switch {
+		case err != nil && ctx.Err() != nil:
+			return fmt.Errorf("%w: %s", context.Cause(ctx), w.holdup)
+		case err == nil || !passing(err) || pg.Is(err, pg.ClassAuthorization):
+			return err
+		}
+		w.holdup = err.Error()
+		_ = pg.Sleep(ctx, 200*time.Millisecond)
+	}
+}
+
+func (w *waiter) check(ctx context.Context, l *link) (done bool, err error) {
+	plan, err := l.plan(ctx)
+	if plan == nil {
+		if w.holdup = "the pipeline has not been set up; is lockstep run running?"; err != nil {
+			return false, err
+		}
+		if _, _, err = l.topic.Head(ctx); errors.Is(err, kafka.ErrUnwritten) {
+			err = cmp.Or(l.topic.Foreign(ctx), err)
+		}
+		return false, err
+	}
+	v, err := l.view(ctx, plan)
+	if err != nil {
+		return false, err
+	}
+	if lane := v.stopped(); lane != nil {
+		if w.heedStop && (lane.StopAt.After(w.started) || time.Since(w.started) > restartAllowance) {
+			return false, fmt.Errorf("the pipeline has stopped: %w", lane.Stop)
+		}
+		w.holdup = "the pipeline has stopped: " + lane.Stop.Cause
+		return false, nil
+	}
+	if w.journal != plan.Journal {
+		if marked, err := w.mark(v); !marked {
+			return false, err
+		}
+	}
+	_, lingers := l.readers[planLane].(event.Awaiter)
+	for partition, end := range w.ends {
+		if lane := v.lanes[partition]; lane.Next.Position < end || lingers && lane.Shown < end {
+			w.holdup = fmt.Sprintf("partition %d has %d bytes to go; is lockstep run running?", partition, max(end-lane.Next.Position, 0))
+			if time.Since(w.called) < time.Second { // another command's call may have replaced this one's
+				return false, nil
+			}
+			w.called = time.Now()
+			return false, l.group.Call(ctx, kafka.Call{Wanted: w.ends, Note: plan.note()})
+		}
+	}
+	return true, nil
+}
+
+// mark notes the end of the topic, once every table is whole in it.
+func (w *waiter) mark(v view) (bool, error) {
+	writer, err := event.ParseState(v.entries)
+	switch {
+	case err != nil:
+		return false, err
+	case writer.Position == 0 || writer.Unsent() > 0:
+		w.holdup = "the pipeline that writes to the topic has yet to send every table"
+		return false, nil
+	}
+	w.journal, w.ends = v.head.ID, map[int32]int64{}
+	for partition, end := range v.head.Ends {
+		w.ends[int32(partition)] = end
+	}
+	return true, nil
+}

@@ -1,0 +1,131 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+// SessionTimeout is how long the partitions of a process that has died lie idle. Brokers allow no less by default.
+const SessionTimeout = 6 * time.Second
+
+// Group is the consumer group of one target. Kafka only shares the partitions out: where each stands is in the target.
+type Group struct {
+	topic *Topic
+	Name  string
+}
+
+// Group does not connect.
+func (t *Topic) Group(name string) Group { return Group{t, name} }
+
+// Member is one process's part in a Group.
+type Member struct {
+	Group
+	client *kgo.Client
+}
+
+// Join calls gain and lose as partitions come and go. Each partition needs a Reader of its own, so that one that waits
+// at a barrier holds up no other.
+func (g Group) Join(gain, lose func(partition int32)) (*Member, error) {
+	each := func(do func(int32)) func(context.Context, *kgo.Client, map[string][]int32) {
+		return func(_ context.Context, _ *kgo.Client, partitions map[string][]int32) {
+			for _, partition := range partitions[g.topic.Prefix] {
+				do(partition)
+			}
+		}
+	}
+	client, err := g.topic.NewClient(kgo.ConsumerGroup(g.Name), kgo.ConsumeTopics(g.topic.Prefix), kgo.DisableAutoCommit(),
+		kgo.SessionTimeout(SessionTimeout), kgo.HeartbeatInterval(500*time.Millisecond), kgo.MetadataMaxAge(5*time.Second),
+		kgo.OnPartitionsAssigned(each(gain)), kgo.OnPartitionsRevoked(each(lose)), kgo.OnPartitionsLost(each(lose)))
+	if err != nil {
+		return nil, err
+	}
+	client.PauseFetchTopics(g.topic.Prefix)
+	return &Member{g, client}, nil
+}
+
+// Attend waits a while, and returns any error that the membership has met. The client keeps trying by itself.
+func (m *Member) Attend(ctx context.Context, wait time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	if err := m.client.PollFetches(ctx).Err(); ctx.Err() == nil {
+		return m.topic.state.Explain(err)
+	}
+	return nil
+}
+
+// Report copies offsets to the group, for tools that watch consumers' lag. Lockstep never reads them.
+func (m *Member) Report(ctx context.Context, offsets map[int32]int64) {
+	reported := map[int32]kgo.EpochOffset{}
+	for partition, offset := range offsets {
+		reported[partition] = kgo.EpochOffset{Epoch: -1, Offset: offset}
+	}
+	m.client.CommitOffsets(ctx, map[string]map[int32]kgo.EpochOffset{m.topic.Prefix: reported}, nil)
+}
+
+// Leave gives up every partition.
+func (m *Member) Leave() {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	_ = m.client.LeaveGroupContext(ctx) // or else the session times out
+	m.client.Close()
+}
+
+// Size returns how many processes are in the group.
+func (g Group) Size(ctx context.Context) (int, error) {
+	described, err := g.topic.admin.DescribeGroups(ctx, g.Name)
+	if err = errors.Join(err, described.Error()); errors.Is(err, kerr.GroupIDNotFound) {
+		err = nil
+	}
+	return len(described[g.Name].Members), g.topic.state.Explain(err)
+}
+
+// A Call is how a command gets the attention of the group's members. It is kept as the offsets of a second group, which
+// they can watch for free: to watch the target would keep a warehouse awake.
+type Call struct {
+	Wanted map[int32]int64 // positions that someone is waiting to see committed
+	Note   string          // changes when the members should read their settings again
+}
+
+func (g Group) calls() string { return g.Name + ".calls" }
+
+// Call replaces the last call.
+func (g Group) Call(ctx context.Context, call Call) error {
+	var offsets kadm.Offsets
+	offsets.Add(kadm.Offset{Topic: g.topic.Prefix, At: call.Wanted[0], LeaderEpoch: -1, Metadata: call.Note})
+	for partition, position := range call.Wanted {
+		if partition != 0 {
+			offsets.Add(kadm.Offset{Topic: g.topic.Prefix, Partition: partition, At: position, LeaderEpoch: -1})
+		}
+	}
+	return g.topic.state.Explain(g.topic.admin.CommitAllOffsets(ctx, g.calls(), offsets))
+}
+
+// LastCall returns an empty call if there has been none.
+func (g Group) LastCall(ctx context.Context) (Call, error) {
+	offsets, err := g.topic.admin.FetchOffsets(ctx, g.calls())
+	if errors.Is(err, kerr.GroupIDNotFound) {
+		err = nil
+	}
+	call := Call{Wanted: map[int32]int64{}, Note: offsets[g.topic.Prefix][0].Metadata}
+	for partition, offset := range offsets[g.topic.Prefix] {
+		call.Wanted[partition] = offset.At
+	}
+	return call, g.topic.state.Explain(err)
+}
+
+// Delete removes a group that has no members.
+func (g Group) Delete(ctx context.Context) error {
+	deleted, err := g.topic.admin.DeleteGroups(ctx, g.Name, g.calls())
+	for _, group := range deleted {
+		if group.Err != nil && !errors.Is(group.Err, kerr.GroupIDNotFound) {
+			err = fmt.Errorf("the group %s: %w", group.Group, group.Err)
+		}
+	}
+	return g.topic.state.Explain(err)
+}
