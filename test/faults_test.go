@@ -20,6 +20,8 @@ func (p *Pipeline) streaming(flags ...string) *Process {
 	p.Source.SQL(notesSchema)
 	run := p.Start(flags...)
 	p.Wait()
+	// The copy alone may have satisfied the wait.
+	p.Source.Until("EXISTS (SELECT FROM pg_stat_replication JOIN pg_replication_slots ON pid = active_pid WHERE database = current_database() AND state <> 'startup')")
 	return run
 }
 

@@ -84,6 +84,8 @@ type Batch struct {
 	AsOf time.Time
 	// Partial means that the last transaction goes on in the next batch. One that changed the schema ends its batch.
 	Partial bool
+	// More means that the batch is full, and the next will follow at once. A sink need not show it before a Flush.
+	More bool
 	// Awaited means that someone is waiting to see End stored, so it should not be put off.
 	Awaited bool
 	// Text means that values are in PostgreSQL's text form, not its binary one.

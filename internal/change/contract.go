@@ -73,6 +73,9 @@ type State struct {
 // ErrNeedText asks for the stream again in text form, which is slower but suits every type.
 var ErrNeedText = errors.New("a column's type cannot be passed in binary form")
 
+// ErrAgain asks for the stream again from the sink's stored position.
+var ErrAgain = errors.New("the changes have to be applied again, with more care")
+
 // ErrMoved means that the schema changed under a reader of a snapshot. A new snapshot will do.
 var ErrMoved = errors.New("the schema changed while it was being read")
 

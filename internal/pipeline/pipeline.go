@@ -123,6 +123,9 @@ func (p *Pipeline) snapshot(ctx context.Context) (*change.Snapshot, error) {
 // stream applies changes up to a position, if there is one, or until enough says so between transactions.
 func (p *Pipeline) stream(ctx context.Context, until change.LSN, enough func() bool) error {
 	err := p.apply(ctx, until, enough)
+	for errors.Is(err, change.ErrAgain) && ctx.Err() == nil {
+		err = p.apply(ctx, until, enough)
+	}
 	if errors.Is(err, change.ErrNeedText) && !p.text {
 		slog.Info("streaming values as text", "because", err)
 		p.text = true
@@ -174,17 +177,20 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 		if partial = batch.Partial; partial {
 			continue
 		}
-		if p.Reached != nil {
-			p.Reached(batch.End, !p.Sink.Behind())
-		}
-		if until != 0 && batch.End >= until || enough() {
-			return flush()
-		}
-		if time.Since(flushed) >= flushEvery {
+		done := until != 0 && batch.End >= until || enough()
+		if done || time.Since(flushed) >= flushEvery {
 			if err := flush(); err != nil {
 				return err
 			}
 			flushed = time.Now()
+		} else if batch.More {
+			continue
+		}
+		if p.Reached != nil {
+			p.Reached(batch.End, !p.Sink.Behind())
+		}
+		if done {
+			return nil
 		}
 	}
 	if !partial {

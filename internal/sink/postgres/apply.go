@@ -25,6 +25,9 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 		return err
 	}
 	if s.flight.names-s.flight.forgotten > maxStatements {
+		if err := s.settle(ctx); err != nil {
+			return err
+		}
 		if err := s.forgetTables(ctx); err != nil {
 			return err
 		}
@@ -50,7 +53,7 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 		return nil
 	}
 	s.position = batch.End
-	if s.conn.InTransaction() || batch.Awaited {
+	if !s.haste.aloft && (s.conn.InTransaction() || batch.Awaited) {
 		return s.commit(ctx, false)
 	}
 	return nil
@@ -70,7 +73,10 @@ func (s *Sink) wanted(batch *change.Batch) []change.Change {
 }
 
 func (s *Sink) applyRows(ctx context.Context, batch *change.Batch, changes []change.Change) (err error) {
-	for len(changes) > 0 && err == nil {
+	if s.mayHurry(batch, changes) {
+		return s.hurry(ctx, batch, changes)
+	}
+	for err = s.settle(ctx); len(changes) > 0 && err == nil; {
 		truncating := changes[0].Op == change.Truncate
 		end := slices.IndexFunc(changes, func(c change.Change) bool { return (c.Op == change.Truncate) != truncating })
 		if end < 0 {
@@ -98,13 +104,7 @@ func (s *Sink) write(ctx context.Context, batch *change.Batch, changes []change.
 		return err
 	}
 	defer s.folder.reset()
-	var t *table
-	for i := range changes {
-		if t == nil || t.layout != changes[i].Layout {
-			t = s.tables[changes[i].Layout]
-		}
-		s.folder.add(t, &changes[i])
-	}
+	s.fold(changes)
 	for {
 		err := s.attempt(ctx, func(f *flight) {
 			for i, t := range s.folder.touched {
@@ -120,6 +120,16 @@ func (s *Sink) write(ctx context.Context, batch *change.Batch, changes []change.
 			return s.writeInOrder(ctx, batch, changes)
 		}
 		t.swaps, t.net.retried = swapBatches, true
+	}
+}
+
+func (s *Sink) fold(changes []change.Change) {
+	var t *table
+	for i := range changes {
+		if t == nil || t.layout != changes[i].Layout {
+			t = s.tables[changes[i].Layout]
+		}
+		s.folder.add(t, &changes[i])
 	}
 }
 
@@ -161,11 +171,12 @@ func (s *Sink) attempt(ctx context.Context, add func(*flight)) error {
 	} else {
 		f.command("BEGIN")
 	}
-	if !s.replica { // a replica session never checks deferrable constraints
-		f.command("SET CONSTRAINTS ALL DEFERRED")
-	}
+	s.deferConstraints(f)
 	add(f)
 	err := f.land()
+	if s.haste.calm++; err != nil {
+		s.haste.calm = 0
+	}
 	switch {
 	case err != nil && !pg.Transient(err):
 		if undoErr := s.conn.Run(ctx, undo); undoErr != nil {
@@ -175,6 +186,12 @@ func (s *Sink) attempt(ctx context.Context, add func(*flight)) error {
 		return s.conn.Run(ctx, "RELEASE attempt")
 	}
 	return err
+}
+
+func (s *Sink) deferConstraints(f *flight) {
+	if !s.replica { // a replica session never checks deferrable constraints
+		f.command("SET CONSTRAINTS ALL DEFERRED")
+	}
 }
 
 // showKey asks the target to print a change's key, which may be in binary form.

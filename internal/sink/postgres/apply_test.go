@@ -158,6 +158,7 @@ func (s *cuttingStream) Next(ctx context.Context) (batch *change.Batch, err erro
 	head.Changes, rest.Changes, s.rest = batch.Changes[:cut], batch.Changes[cut:], &rest
 	last, next := head.Changes[cut-1].Transaction, rest.Changes[0].Transaction
 	head.Schema, head.Partial, head.End = nil, last == next, batch.Transactions[next].Commit
+	head.More = s.r.IntN(4) > 0
 	return &head, nil
 }
 

@@ -142,6 +142,14 @@ func (f *flight) watch() func() bool {
 	return context.AfterFunc(f.ctx, f.conn.Abort)
 }
 
+// send lets the server have all that has been added.
+func (f *flight) send() {
+	if f.err == nil {
+		defer f.watch()()
+		f.err = f.out.Flush()
+	}
+}
+
 // land waits for the answers, and returns the first error of the flight.
 func (f *flight) land() error {
 	if f.err != nil {

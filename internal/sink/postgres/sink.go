@@ -54,6 +54,7 @@ type Sink struct {
 
 	tables  map[*change.Layout]*table
 	flight  flight
+	haste   haste
 	folder  folder
 	writer  writer
 	indexer indexer
@@ -177,6 +178,9 @@ func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
 }
 
 func (s *Sink) rollback(ctx context.Context) error {
+	if err := s.settle(ctx); err != nil && !errors.Is(err, change.ErrAgain) {
+		return err
+	}
 	if s.conn.InTransaction() {
 		if err := s.conn.Run(ctx, "ROLLBACK"); err != nil {
 			return err
@@ -266,6 +270,9 @@ func be64(value uint64) []byte { return binary.BigEndian.AppendUint64(nil, value
 
 // Flush implements change.Sink.
 func (s *Sink) Flush(ctx context.Context) (change.LSN, error) {
+	if err := s.settle(ctx); err != nil {
+		return 0, err
+	}
 	if s.durable != s.position {
 		if err := s.commit(ctx, true); err != nil {
 			return 0, err

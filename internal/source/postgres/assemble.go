@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"lockstep/internal/change"
 )
@@ -26,6 +27,9 @@ func (s *stream) handle(ctx context.Context, data []byte) (err error) {
 	case tagCommit:
 		s.commit(m.end)
 	case tagRelation:
+		if known := s.relations[m.relation]; known != nil && known.full == m.described.full && slices.Equal(known.fields, m.described.fields) {
+			m.described.layout = known.layout // which spares the sink from preparing for it again
+		}
 		s.relations[m.relation] = m.described
 		if s.source.guest() {
 			return s.noticeTable(ctx, m.relation, m.described)
@@ -99,7 +103,7 @@ func (s *stream) commit(end change.LSN) {
 	s.early.close()
 	s.early, s.earlyTables = nil, nil
 	s.recorder.queries = nil
-	s.sealed = s.sealed || s.altered || s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges
+	s.sealed = s.sealed || s.altered || s.full()
 	s.altered = false
 }
 

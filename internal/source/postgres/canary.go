@@ -34,6 +34,12 @@ func (c *canary) check(ctx context.Context) error {
 	return nil
 }
 
+func (c *canary) readSlot(ctx context.Context, source *Source) (*Slot, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return source.ReadSlot(ctx, c.conn)
+}
+
 // watch hangs the wire up when a check fails, and ends with it.
 func (c *canary) watch(w *wire) {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -45,7 +51,7 @@ func (c *canary) watch(w *wire) {
 		}
 	}
 	if ctx.Err() == nil {
-		w.fail(err)
+		w.end(err)
 		_ = w.conn.Close()
 	}
 	c.mu.Lock()

@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"encoding/binary"
+	"sync/atomic"
 	"time"
 
 	"lockstep/internal/pg"
@@ -26,6 +27,9 @@ type pacer struct {
 	behind   bool
 	size     int // a moving average of the messages'
 	messages int // since the last transaction began
+	late     int // transactions' messages since it fell behind
+	// backlog is set while the stream is well behind with transactions of small messages.
+	backlog atomic.Bool
 }
 
 // observe takes the body of a frame of WAL data.
@@ -34,7 +38,11 @@ func (p *pacer) observe(body []byte) {
 	p.size += (len(message) - p.size) / 16
 	if p.messages++; message[0] == tagBegin && len(message) >= 17 { // both times are by the server's clock
 		sent, committed := binary.BigEndian.Uint64(body[17:]), binary.BigEndian.Uint64(message[9:])
+		if p.late += p.messages; !p.behind {
+			p.late = 0
+		}
 		p.behind, p.messages = int64(sent-committed) > behindAfter.Microseconds(), 0
+		p.backlog.Store(p.late > longAfter && p.size < largeMessage)
 	}
 	if (p.behind || p.messages > longAfter) && p.size < largeMessage {
 		p.conn.Pace(pause)

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"time"
 
 	"lockstep/internal/change"
+	"lockstep/internal/config"
 	"lockstep/internal/pg"
 )
 
@@ -18,18 +20,23 @@ const (
 	batchBytes   = 8 << 20
 	batchChanges = 50_000
 	// beat is the longest that Next waits.
-	beat = 200 * time.Millisecond
+	beat       = 200 * time.Millisecond
+	weighEvery = 10 * time.Second
 )
 
 // stream turns messages into batches. All of its work happens inside Next.
 type stream struct {
 	source  *Source
 	request change.Request
+	// At most one of the wire and the windows is open, and the queue is that one's.
 	wire    *wire
-	release func() // the spool, once the stream has caught up with it
-	// inputs are read before the wire, last first: the spool, and what scratch files have held back.
+	windows *windows
+	queue   *queue
+	weighed time.Time // when windows were last considered
+	release func()    // the spool, once the stream has caught up with it
+	// inputs are read before the queue, last first: the spool, and what scratch files have held back.
 	inputs []*input
-	run    frames // from the wire
+	run    frames // from the queue
 	text   bool   // values are arriving as text
 	timer  *time.Timer
 
@@ -107,13 +114,48 @@ func (s *stream) connect(ctx context.Context) error {
 		s.inputs = append(s.inputs, spooled)
 		return nil
 	}
-	s.wire, err = s.source.dial(ctx, s.position, s.text, !s.request.Events) // a scratch file keeps no positions
+	if s.wire, err = s.source.dial(ctx, s.position, s.text, !s.request.Events); err == nil { // a scratch file keeps no positions
+		s.queue = s.wire.queue
+	}
 	return err
+}
+
+// weighWindows leaves the wire for windows, if it is between transactions in a backlog that they would read faster.
+func (s *stream) weighWindows(ctx context.Context) {
+	if s.wire == nil || !s.wire.pacer.backlog.Load() || s.open || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
+		return
+	}
+	s.weighed = time.Now()
+	slot, err := s.wire.canary.readSlot(ctx, s.source)
+	if err != nil || slot == nil || !slot.worthWindows(s.position) {
+		return
+	}
+	if s.windows, err = s.source.openWindows(ctx, s.position, s.text); err != nil {
+		return // the wire will do
+	}
+	slog.Info("reading a backlog by SQL", "wal", config.Bytes(slot.WALEnd.Since(s.position)))
+	s.wire.close()
+	s.wire, s.queue, s.run = nil, s.windows.queue, nil
+}
+
+// leaveWindows goes back to the wire, once the sink has had all that they brought.
+func (s *stream) leaveWindows(cause error) error {
+	if s.open {
+		return fmt.Errorf("%w: %w", cause, pg.ErrRetry)
+	}
+	if s.sealed = true; len(s.batch.Transactions) == 0 {
+		s.windows.close()
+		s.windows, s.queue, s.weighed = nil, nil, time.Now()
+	}
+	return nil
 }
 
 func (s *stream) Acknowledge(position change.LSN) {
 	if s.wire != nil {
 		s.wire.acknowledge(position)
+	}
+	if s.windows != nil {
+		s.windows.acknowledge(position)
 	}
 	s.source.Spool.discard(position)
 }
@@ -121,6 +163,9 @@ func (s *stream) Acknowledge(position change.LSN) {
 func (s *stream) Close() {
 	if s.wire != nil {
 		s.wire.close()
+	}
+	if s.windows != nil {
+		s.windows.close()
 	}
 	for _, in := range s.inputs {
 		in.close()
@@ -136,12 +181,14 @@ func (s *stream) Close() {
 }
 
 func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
+	owed := s.batch.More   // the sink may be holding that one back
 	clear(s.batch.Changes) // they keep their blocks alive
 	s.batch = change.Batch{Changes: s.batch.Changes[:0], Transactions: s.batch.Transactions[:0], Text: s.text}
 	if s.open {
 		s.batch.Transactions = append(s.batch.Transactions, s.current)
 	}
 	s.bytes, s.sealed = 0, false
+	s.weighWindows(ctx)
 	s.timer.Reset(beat)
 	for !s.sealed && !s.finished() {
 		more, err := s.step(ctx)
@@ -151,11 +198,11 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 		if more {
 			continue
 		}
-		if !s.open && (len(s.batch.Changes) > 0 || s.batch.Awaited) {
+		if !s.open && (len(s.batch.Changes) > 0 || s.batch.Awaited || owed) {
 			break
 		}
 		select {
-		case <-s.wire.arrived:
+		case <-s.queue.arrived:
 		case <-s.timer.C:
 			s.sealed = true
 		case <-ctx.Done():
@@ -167,9 +214,11 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 			return nil, err
 		}
 	}
-	s.batch.End, s.batch.Partial = s.position, s.open
+	s.batch.End, s.batch.Partial, s.batch.More = s.position, s.open, s.full()
 	return &s.batch, nil
 }
+
+func (s *stream) full() bool { return s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges }
 
 func (s *stream) finished() bool { return s.request.Until != 0 && s.position >= s.request.Until }
 
@@ -185,12 +234,14 @@ func (s *stream) step(ctx context.Context) (bool, error) {
 	if len(s.inputs) > 0 {
 		return true, s.stepInput(ctx, s.inputs[len(s.inputs)-1])
 	}
-	if s.wire == nil {
+	if s.queue == nil {
 		return true, s.connect(ctx)
 	}
 	if len(s.run) == 0 {
 		var err error
-		if s.run, err = s.wire.take(); s.run == nil {
+		if s.run, err = s.queue.take(); errors.Is(err, errWindowsEnd) {
+			return true, s.leaveWindows(err)
+		} else if s.run == nil {
 			return false, err
 		}
 		// Count what will be passed over too, or a flood of it would keep Next from returning.
@@ -227,6 +278,8 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	case tag != copyData && tag != frameStreamed:
 		return endOf(tag, body)
 	case len(body) == keepaliveSize && body[0] == keepalive:
+		// A server that is shutting down asks for replies until all that it has sent is acknowledged.
+		s.batch.Awaited = s.batch.Awaited || body[keepaliveSize-1] != 0
 		if !s.open { // every transaction that committed before this position has been sent
 			s.advance(change.LSN(binary.BigEndian.Uint64(body[1:])))
 			if sent := int64(binary.BigEndian.Uint64(body[9:])); len(s.batch.Transactions) == 0 && sent != 0 {

@@ -22,8 +22,8 @@ func hear(t *testing.T, data []byte) (string, error) {
 		t.Fatal(err)
 	}
 	s := (&Source{DB: nowhere}).newStream(change.Request{Tables: []*change.Table{notes}})
-	s.records, s.wire, s.run = true, &wire{err: end}, run
-	defer func() { s.wire = nil; s.Close() }()
+	s.records, s.queue, s.run = true, &queue{err: end}, run
+	defer s.Close()
 	for err == nil {
 		_, err = s.step(t.Context())
 	}

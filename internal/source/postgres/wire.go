@@ -1,13 +1,11 @@
 package postgres
 
 import (
-	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
 	"io"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -33,18 +31,13 @@ const (
 // wire is a replication connection. One goroutine reads ahead and another reports the position, so the server hears
 // from us however long the sink is blocked.
 type wire struct {
+	*queue
 	conn   net.Conn
+	pacer  pacer
 	canary *canary
 	acked  atomic.Uint64
 	report chan struct{}
 	done   chan struct{}
-
-	mu      sync.Mutex
-	room    sync.Cond
-	runs    []frames
-	bytes   int
-	err     error
-	arrived chan struct{}
 }
 
 // dial starts streaming, taking the slot from any process that has lost the pipeline but still has a connection.
@@ -107,8 +100,7 @@ func start(ctx context.Context, conn *pg.Conn, command string) (*wire, error) {
 		conn.Close()
 		return nil, err
 	}
-	w := &wire{conn: hijacked.Conn, report: make(chan struct{}, 1), done: make(chan struct{}), arrived: make(chan struct{}, 1)}
-	w.room.L = &w.mu
+	w := &wire{queue: newQueue(readAhead), conn: hijacked.Conn, pacer: pacer{conn: conn}, report: make(chan struct{}, 1), done: make(chan struct{})}
 	defer context.AfterFunc(ctx, func() { _ = w.conn.Close() })()
 
 	reader := &frameReader{from: w.conn}
@@ -117,7 +109,7 @@ func start(ctx context.Context, conn *pg.Conn, command string) (*wire, error) {
 		if len(run) == 0 {
 			run, err = reader.next()
 		} else if tag, body := run.cut(); tag == 'W' {
-			go w.read(reader, &pacer{conn: conn}, run)
+			go w.read(reader, run)
 			go w.sendStatus()
 			return w, nil
 		} else {
@@ -143,56 +135,23 @@ func endOf(tag byte, body []byte) error {
 	return nil
 }
 
-func (w *wire) read(reader *frameReader, pacer *pacer, run frames) {
+func (w *wire) read(reader *frameReader, run frames) {
 	var err error
-	for {
+	for err == nil {
 		for rest := run; len(rest) > 0; {
 			switch tag, body := rest.cut(); {
 			case tag == copyData && len(body) == keepaliveSize && body[0] == keepalive && body[keepaliveSize-1] != 0:
 				w.reportNow()
 			case tag == copyData && len(body) > walDataHeader:
-				pacer.observe(body)
+				w.pacer.observe(body)
 			}
 		}
-		w.mu.Lock()
-		if len(run) > 0 {
-			w.runs, w.bytes = append(w.runs, run), w.bytes+len(run)
-		}
-		if w.err == nil {
-			w.err = err
-		}
-		nudge(w.arrived)
-		for w.bytes > readAhead && w.err == nil {
-			w.room.Wait()
-		}
-		stopped := w.err != nil
-		w.mu.Unlock()
-		if stopped {
+		if !w.put(run) {
 			return
 		}
 		run, err = reader.next()
 	}
-}
-
-// take returns the next run that has arrived, or nil if there is none yet.
-func (w *wire) take() (frames, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if len(w.runs) == 0 {
-		return nil, w.err
-	}
-	run := w.runs[0]
-	w.runs[0] = nil
-	w.runs, w.bytes = w.runs[1:], w.bytes-len(run)
-	w.room.Signal()
-	return run, nil
-}
-
-func nudge(signal chan struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
+	w.end(err)
 }
 
 func (w *wire) reportNow() { nudge(w.report) }
@@ -236,12 +195,5 @@ func (w *wire) sendStatus() {
 func (w *wire) close() {
 	_ = w.conn.SetWriteDeadline(time.Now().Add(time.Second))
 	close(w.done)
-	w.fail(net.ErrClosed)
-}
-
-func (w *wire) fail(err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.err = cmp.Or(w.err, err)
-	w.room.Signal()
+	w.end(net.ErrClosed)
 }
