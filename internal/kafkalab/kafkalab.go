@@ -1,4 +1,4 @@
-// Package kafkalab runs a real Kafka broker and real Debezium on loopback, for tests and benchmarks. The product does
+// Package kafkalab runs a real Kafka broker, real Debezium and a real schema registry on loopback, for tests and benchmarks. The product does
 // not use it.
 package kafkalab
 
@@ -24,7 +24,12 @@ func ClassPath(repository string) (string, error) {
 	if path := os.Getenv("KAFKA_CLASSPATH"); path != "" {
 		return path, nil
 	}
-	cmd := exec.Command(filepath.Join(repository, "scripts", "kafka"))
+	return Part(repository, "kafka")
+}
+
+// Part returns where scripts/kafka has put something, which it installs first if need be.
+func Part(repository, name string) (string, error) {
+	cmd := exec.Command(filepath.Join(repository, "scripts", "kafka"), name)
 	cmd.Stderr = os.Stderr
 	path, err := cmd.Output()
 	return strings.TrimSpace(string(path)), err
@@ -46,7 +51,7 @@ func (j Java) Command(args ...string) *exec.Cmd {
 	return cmd
 }
 
-// Server is a broker or a Connect worker.
+// Server is a broker, a Connect worker or a schema registry.
 type Server struct {
 	Address string
 
@@ -74,13 +79,18 @@ func StartBroker(ctx context.Context, java Java) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
+	return s, s.startBroker(ctx, "", "")
+}
+
+// startBroker takes more listeners, more properties, and more arguments for the tool that formats the storage.
+func (s *Server) startBroker(ctx context.Context, listeners, properties string, formatting ...string) error {
 	controller, err := scratch.FreePort()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	err = os.WriteFile(s.properties(), fmt.Appendf(nil, `process.roles=broker,controller
 node.id=1
-listeners=PLAINTEXT://%[1]s,CONTROLLER://127.0.0.1:%[2]d
+listeners=PLAINTEXT://%[1]s,CONTROLLER://127.0.0.1:%[2]d%[4]s
 controller.listener.names=CONTROLLER
 controller.quorum.voters=1@127.0.0.1:%[2]d
 log.dirs=%[3]s/data
@@ -93,15 +103,15 @@ transaction.state.log.num.partitions=1
 log.cleaner.dedupe.buffer.size=4000000
 broker.heartbeat.interval.ms=500
 broker.session.timeout.ms=4000
-`, s.Address, controller, s.dir), 0o600)
+%[5]s`, s.Address, controller, s.dir, listeners, properties), 0o600)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	format := Java{java.ClassPath, Quick}.Command("kafka.tools.StorageTool", "format", "-t", "bG9ja3N0ZXAtdGVzdGluZw", "-c", s.properties())
-	if output, err := format.CombinedOutput(); err != nil {
-		return nil, fmt.Errorf("formatting Kafka's storage: %w\n%s", err, output)
+	formatting = append([]string{"kafka.tools.StorageTool", "format", "-t", "bG9ja3N0ZXAtdGVzdGluZw", "-c", s.properties()}, formatting...)
+	if output, err := (Java{s.java.ClassPath, Quick}).Command(formatting...).CombinedOutput(); err != nil {
+		return fmt.Errorf("formatting Kafka's storage: %w\n%s", err, output)
 	}
-	return s, s.Start(ctx)
+	return s.Start(ctx)
 }
 
 // StartConnect starts Kafka Connect with Debezium, as a standalone worker with the JSON converter.
@@ -180,7 +190,7 @@ func (s *Server) Close() {
 	_ = os.RemoveAll(s.dir)
 }
 
-// Call uses a worker's REST API.
+// Call uses a worker's or a registry's REST API.
 func (s *Server) Call(ctx context.Context, method, path string, body any) ([]byte, error) {
 	var content []byte
 	if body != nil {
