@@ -17,6 +17,7 @@ import (
 	"lockstep/internal/durable"
 	"lockstep/internal/feed"
 	"lockstep/internal/pair"
+	"lockstep/internal/relay"
 	"lockstep/internal/server"
 	"lockstep/internal/sink/kafka"
 )
@@ -65,6 +66,9 @@ func serveAll(ctx context.Context, settings config.Config, pipelines []config.Co
 		d := driverOf(p)
 		if f, ok := d.(*feed.Feed); ok {
 			f.Patient = true
+		}
+		if r, ok := d.(*relay.Relay); ok {
+			r.Patient = true
 		}
 		runs[one.Name], pairs = func(ctx context.Context) error { return d.Run(ctx, false) }, append(pairs, p)
 	}
