@@ -4,12 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 
 	"lockstep/internal/change"
-	"lockstep/internal/config"
 	"lockstep/internal/journal"
 	"lockstep/internal/pair"
 	"lockstep/internal/sink/event"
@@ -106,27 +103,3 @@ func (l *link) review(ctx context.Context, plan *plan) (pair.Report, error) {
 	return pair.Report{{Level: pair.Change, Text: fmt.Sprintf("join the consumer group %s, and go on from the offsets in %s", l.group.Name, l.label)}}, nil
 }
 
-// chosen returns the latest copies of the selected tables by name, or of those that the patterns choose.
-func chosen(entries map[string][]byte, selection config.Selection, patterns []string) ([]*journal.Copy, error) {
-	all, err := journal.ReadCopies(entries)
-	if err != nil {
-		return nil, err
-	}
-	maps.DeleteFunc(all, func(name change.Name, _ *journal.Copy) bool { return !selection.Table(name.Schema, name.Name) })
-	var shapes []*change.Table
-	for name := range all {
-		shapes = append(shapes, &change.Table{Schema: name.Schema, Name: name.Name})
-	}
-	matches, err := pair.Matching(patterns, shapes)
-	if err != nil {
-		return nil, err
-	}
-	var copies []*journal.Copy
-	for _, shape := range shapes {
-		if matches(shape) {
-			copies = append(copies, all[shape.FullName()])
-		}
-	}
-	slices.SortFunc(copies, func(a, b *journal.Copy) int { return strings.Compare(a.Table.String(), b.Table.String()) })
-	return copies, nil
-}

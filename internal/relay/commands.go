@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"lockstep/internal/change"
 	"lockstep/internal/config"
@@ -76,9 +77,9 @@ func (l *link) settled(ctx context.Context, plan *plan) error {
 	return err
 }
 
-// replace stores a plan, unless another command has done so first.
+// replace stores a plan, unless another command has done so first. It returns once others can read it.
 func (l *link) replace(ctx context.Context, last, next *plan) error {
-	return l.claimed(ctx, planLane, func(out event.Output, entries map[string][]byte) error {
+	err := l.claimed(ctx, planLane, func(out event.Output, entries map[string][]byte) error {
 		now, err := l.planIn(entries)
 		switch {
 		case err != nil:
@@ -88,6 +89,12 @@ func (l *link) replace(ctx context.Context, last, next *plan) error {
 		}
 		return out.Commit(ctx, map[string][]byte{planKey: encode(next)})
 	})
+	for ; err == nil; err = pg.Sleep(ctx, 10*time.Millisecond) {
+		if now, err := l.plan(ctx); err != nil || now != nil && now.Round >= next.Round && (now.Dropped || !next.Dropped) {
+			return err
+		}
+	}
+	return err
 }
 
 // Drop ends the consumers, and removes their group and Lockstep's state in the target. The rows and the topic stay.

@@ -10,7 +10,6 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/journal"
-	"lockstep/internal/source/kafka"
 )
 
 // version is that of the entries.
@@ -160,44 +159,3 @@ func (l *link) progress(ctx context.Context, partition int32) (progress, map[str
 	return p, entries, err
 }
 
-// draft returns a plan that starts some tables from their latest copies, or says why the topic cannot give those.
-// With no patterns it starts all of them.
-func (l *link) draft(ctx context.Context, last *plan, patterns []string) (*plan, []*journal.Copy, error) {
-	head, entries, err := l.topic.Head(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	p := &plan{Version: version, Topic: l.topic.Prefix, Journal: head.ID, Selection: l.Selection, Round: time.Now().UnixMicro(), Ends: head.Ends, Copies: map[string]int64{}}
-	if last != nil {
-		p.Selection, p.Round, p.Base, p.Resyncs = last.Selection, max(p.Round, last.Round+1), last.Base, last.Resyncs+1
-	}
-	if last == nil || patterns == nil {
-		p.Base, patterns = p.Round, nil
-	}
-	copies, err := chosen(entries, p.Selection, patterns)
-	if err != nil {
-		return nil, nil, err
-	}
-	if len(copies) == 0 {
-		for _, end := range head.Ends {
-			p.Start = append(p.Start, journal.Mark{Position: end})
-		}
-		return p, nil, nil
-	}
-	earliest, marks := copies[0], map[int32]journal.Mark{}
-	for _, c := range copies {
-		if p.Copies[c.Table.Quoted()] = c.Table.Copy; c.Barrier < earliest.Barrier {
-			earliest = c
-		}
-	}
-	p.Start = earliest.Start
-	for partition, mark := range p.Start {
-		marks[int32(partition)] = mark
-	}
-	kept, err := l.topic.Upcoming(ctx, head.ID, marks)
-	if err == nil && len(kept) < len(marks) {
-		err = &change.Stop{Table: earliest.Table.String(), Cause: "the topic " + p.Topic + " no longer has the start of a table's last copy, most likely because of its retention",
-			Remedy: kafka.ResyncBoth}
-	}
-	return p, copies, err
-}

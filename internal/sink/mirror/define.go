@@ -223,7 +223,7 @@ func (o *Output) alter(ctx context.Context, name change.Name, before, t *event.T
 	}
 	var actions []string
 	for _, u := range r.Uniques {
-		if u.Primary && !u.serves(t) {
+		if u.Primary && before != nil && u.serves(before) && !u.serves(t) {
 			actions = append(actions, "DROP CONSTRAINT "+change.Quote(u.Name))
 			for _, c := range u.Columns {
 				actions = append(actions, "ALTER "+change.Quote(c)+" DROP NOT NULL")

@@ -108,6 +108,21 @@ func installed(ctx context.Context, conn *pg.Conn) (bool, error) {
 	return true, nil
 }
 
+func install(ctx context.Context, conn *pg.Conn) error {
+	if there, err := installed(ctx, conn); there || err != nil {
+		return err
+	}
+	return conn.Atomically(ctx, func() error {
+		if err := conn.Run(ctx, installLock); err != nil {
+			return err
+		}
+		if there, err := installed(ctx, conn); there || err != nil {
+			return err
+		}
+		return conn.Run(ctx, schemaSQL+"COMMENT ON SCHEMA "+schema+" IS "+pg.Literal(comment))
+	})
+}
+
 var comment = fmt.Sprint("Lockstep, format ", version)
 
 // Read implements event.Store.
@@ -141,21 +156,13 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if o.conn, err = o.target.db.Connect(ctx); err != nil {
 		return nil, err
 	}
-	err = o.conn.Atomically(ctx, func() error {
-		if err := o.conn.Run(ctx, installLock); err != nil {
-			return err
-		}
-		if there, err := installed(ctx, o.conn); there || err != nil {
-			return err
-		}
-		return o.conn.Run(ctx, schemaSQL+"COMMENT ON SCHEMA "+schema+" IS "+pg.Literal(comment))
-	})
-	if err == nil {
-		err = o.conn.Run(ctx, `SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND granted
-			AND (database, classid, objid) = ((SELECT oid FROM pg_database WHERE datname = current_database()), $1::int, $2::int)`, o.lockClass(), o.lane)
-	}
+	err = o.conn.Run(ctx, `SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND granted
+		AND (database, classid, objid) = ((SELECT oid FROM pg_database WHERE datname = current_database()), $1::int, $2::int)`, o.lockClass(), o.lane)
 	if err == nil { // a third session may come in between, and is then ended by the next try
 		err = o.conn.Run(ctx, fmt.Sprintf("SET LOCAL lock_timeout = '5s'; SELECT pg_advisory_lock(%d, %d)", o.lockClass(), o.lane))
+	}
+	if err == nil {
+		err = install(ctx, o.conn)
 	}
 	if err != nil {
 		return nil, explain(err, nil, "take a partition's lane", "allow the role CREATE on the database, and connect as the same role everywhere")
