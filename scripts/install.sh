@@ -49,3 +49,23 @@ with_apt() {
 }
 
 with_dnf() { have dnf && as_root dnf install --assumeyes --quiet "$@"; }
+
+# python_with FOLDER MODULES REQUIREMENT... prints the path of a Python that can import the modules.
+python_with() {
+	folder=$1 modules=$2 environment=$prefix/$1 python=$prefix/$1/bin/python
+	shift 2
+	works() { [ -x "$python" ] && "$python" -c "import $modules" 2>/dev/null; }
+	# Debian ships Python without the venv module's installer.
+	create_environment() {
+		mkdir -p "$prefix" && {
+			announce python3 -m venv --clear "$environment" ||
+				{ rm -rf "$environment" && with_conda "$folder" pip; } ||
+				{ with_apt python3-venv && announce python3 -m venv --clear "$environment"; }
+		}
+	}
+	if ! works && ! { create_environment && announce "$python" -m pip install --quiet "$@" && works; }; then
+		echo "Could not install $* into $environment. Install Python 3.11 or later with its venv module and try again." >&2
+		return 1
+	fi
+	echo "$python"
+}
