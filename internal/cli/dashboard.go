@@ -66,7 +66,7 @@ func supply(ctx context.Context, p *pair.Pair, board showing) (stop func()) {
 	looking, cancel := context.WithCancel(ctx)
 	var readers sync.WaitGroup
 	reads := map[time.Duration]func(context.Context){statusEvery: f.readStatus}
-	if feedOf(p) == nil {
+	if relayOf(p) == nil && feedOf(p) == nil {
 		reads[sequencesEvery], reads[findingsEvery] = f.readSequences, f.readFindings
 	}
 	for every, read := range reads {
