@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// backlog makes changes while both contenders are down, so that both read the
+// backlog makes changes while all contenders are down, so that all read the
 // very same WAL, and then times each from its start until the last row shows.
 func (l *lab) backlog(ctx context.Context, w workload, r *result) error {
 	sourceTemplate, err := l.load(ctx, l.source, w.setup)
@@ -22,32 +22,9 @@ func (l *lab) backlog(ctx context.Context, w workload, r *result) error {
 	}
 	for run := range l.runs {
 		source, err := l.clone(ctx, l.source, sourceTemplate.name)
-		if err != nil {
-			return err
+		if err == nil {
+			err = l.backlogOnce(ctx, source, targetTemplate, inTurn(run, l.contenders(w, builtIn)...), r)
 		}
-		pipelines, err := l.attachBoth(ctx, source, targetTemplate, r)
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(source.exec(ctx, w.changes), source.mark(ctx, 1)); err != nil {
-			return err
-		}
-		want, err := source.digest(ctx)
-		if err != nil {
-			return err
-		}
-		for _, who := range inTurn(run, builtIn, lockstep) {
-			took, err := l.drain(ctx, who, pipelines[who])
-			if err == nil {
-				err = pipelines[who].target.mustHold(ctx, want)
-			}
-			if err != nil {
-				return fmt.Errorf("%s: %w", who, err)
-			}
-			r.add(who, took)
-		}
-		// Only now, since Lockstep's leaving would add to the other's WAL.
-		err = errors.Join(l.dismiss(ctx, builtIn, pipelines[builtIn]), l.dismiss(ctx, lockstep, pipelines[lockstep]), l.drop(ctx, source))
 		if err != nil {
 			return err
 		}
@@ -55,46 +32,88 @@ func (l *lab) backlog(ctx context.Context, w workload, r *result) error {
 	return nil
 }
 
-// attachBoth gives each contender a target that is level with the source, and a waiting slot.
-func (l *lab) attachBoth(ctx context.Context, source, targetTemplate database, r *result) (map[contender]pipeline, error) {
-	empty, err := l.clone(ctx, l.target, "template0")
-	if err != nil {
-		return nil, err
-	}
-	loaded, err := l.clone(ctx, l.target, targetTemplate.name)
-	if err != nil {
-		return nil, err
-	}
-	pipelines := map[contender]pipeline{lockstep: {l.binary, source, empty, r}, builtIn: {l.binary, source, loaded, r}}
+func (l *lab) backlogOnce(ctx context.Context, source, targetTemplate database, contenders []contender, r *result) error {
 	if err := publish(ctx, source); err != nil {
-		return nil, err
+		return err
 	}
-	if err := pipelines[lockstep].catchUp(ctx); err != nil {
-		return nil, err
+	pipelines := map[contender]pipeline{}
+	for _, who := range contenders {
+		p, err := l.attach(ctx, who, source, targetTemplate, r)
+		if err != nil {
+			return fmt.Errorf("%s: %w", who, err)
+		}
+		pipelines[who] = p
 	}
-	if err := empty.exec(ctx, "VACUUM (FREEZE, ANALYZE)"); err != nil { // as the template was
-		return nil, err
+	if err := errors.Join(source.exec(ctx, r.changes), source.mark(ctx, 1)); err != nil {
+		return err
 	}
-	return pipelines, subscribe(ctx, source, loaded, false)
+	want, err := source.digest(ctx)
+	if err != nil {
+		return err
+	}
+	for _, who := range contenders {
+		err := l.drain(ctx, who, pipelines[who], r)
+		if err == nil && !r.variant(who).differs {
+			err = pipelines[who].target.mustHold(ctx, want)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", who, err)
+		}
+	}
+	for _, who := range contenders { // only now, since Lockstep's leaving would add to the others' WAL
+		if err := l.dismiss(ctx, who, pipelines[who]); err != nil {
+			return err
+		}
+	}
+	return l.drop(ctx, source)
 }
 
-func (l *lab) drain(ctx context.Context, who contender, p pipeline) (time.Duration, error) {
-	if _, err := p.target.digest(ctx); err != nil { // reads every row, so both start equally warm
-		return 0, err
+// attach gives a contender a target that is level with the source, and a waiting slot.
+func (l *lab) attach(ctx context.Context, who contender, source, targetTemplate database, r *result) (pipeline, error) {
+	template := "template0"
+	if who == builtIn || who == pglogical {
+		template = targetTemplate.name
 	}
-	if who == builtIn {
-		took, err := l.timed(ctx, func() error {
-			if err := startSubscription(ctx, p.target); err != nil {
-				return err
-			}
-			return p.target.awaitMark(ctx, 1)
-		})
-		return took, errors.Join(err, unsubscribe(ctx, p.target))
+	target, err := l.clone(ctx, l.target, template)
+	if err != nil {
+		return pipeline{}, err
 	}
-	running, ctx := errgroup.WithContext(ctx)
-	took, err := l.timed(ctx, func() error {
-		running.Go(func() error { return p.catchUp(ctx) })
-		return p.target.awaitMark(ctx, 1)
+	p := l.pipeline(who, source, target, r)
+	switch who {
+	case builtIn:
+		return p, subscribe(ctx, source, target, false)
+	case pglogical:
+		return p, errors.Join(joinPglogical(ctx, source, target, false), stopPglogical(ctx, target))
+	}
+	return p, errors.Join(p.catchUp(ctx), target.exec(ctx, "VACUUM (FREEZE, ANALYZE)")) // as the template was
+}
+
+func (l *lab) drain(ctx context.Context, who contender, p pipeline, r *result) error {
+	if _, err := p.target.digest(ctx); err != nil { // reads every row, so all start equally warm
+		return err
+	}
+	before, err := p.source.cost(ctx)
+	if err != nil {
+		return err
+	}
+	start, stop := p.catchUp, func(context.Context, database) error { return nil }
+	switch who {
+	case builtIn:
+		start, stop = func(ctx context.Context) error { return startSubscription(ctx, p.target) }, stopSubscription
+	case pglogical:
+		start, stop = func(ctx context.Context) error { return startPglogical(ctx, p.target) }, stopPglogical
+	}
+	var took time.Duration
+	running, starting := errgroup.WithContext(ctx)
+	took, err = l.timed(ctx, func() error {
+		running.Go(func() error { return start(ctx) })
+		return p.target.awaitMark(starting, 1)
 	})
-	return took, errors.Join(running.Wait(), err)
+	if err := errors.Join(running.Wait(), err, stop(ctx, p.target)); err != nil {
+		return err
+	}
+	after, err := p.source.cost(ctx)
+	r.add(who, took)
+	r.costs[who] = append(r.costs[who], after.minus(before))
+	return err
 }

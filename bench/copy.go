@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 )
 
@@ -19,7 +20,7 @@ func (l *lab) copy(ctx context.Context, w workload, r *result) error {
 		return err
 	}
 	for run := range l.runs {
-		for _, who := range inTurn(run, builtIn, pgDump, lockstep) {
+		for _, who := range inTurn(run, l.contenders(w, builtIn, pgDump)...) {
 			if err := l.copyOnce(ctx, who, source, want, r); err != nil {
 				return fmt.Errorf("%s: %w", who, err)
 			}
@@ -33,11 +34,13 @@ func (l *lab) copyOnce(ctx context.Context, who contender, source database, want
 	if err != nil {
 		return err
 	}
-	p := pipeline{l.binary, source, target, r}
+	p := l.pipeline(who, source, target, r)
 	took, err := l.timed(ctx, func() error {
 		switch who {
 		case builtIn:
 			return copyBySubscription(ctx, source, target)
+		case pglogical:
+			return errors.Join(dumpAndRestore(ctx, source, target, "--schema-only"), joinPglogical(ctx, source, target, true))
 		case pgDump:
 			return dumpAndRestore(ctx, source, target)
 		default:

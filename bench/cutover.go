@@ -38,7 +38,7 @@ func (l *lab) cutover(ctx context.Context, w workload, r *result) error {
 	if err != nil {
 		return err
 	}
-	p := pipeline{l.binary, source, target, r}
+	p := l.pipeline(lockstep, source, target, r)
 	app := &application{ends: [2]database{source, target}, tables: w.count}
 	err = streamWhile(ctx, lockstep, p, func(ctx context.Context) error {
 		if err := app.writeWhile(ctx, func(ctx context.Context) error { return l.switchBackAndForth(ctx, p, app, r) }); err != nil {

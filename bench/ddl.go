@@ -24,7 +24,7 @@ func (l *lab) createTable(ctx context.Context, w workload, r *result) error {
 			if err != nil {
 				return err
 			}
-			p := pipeline{l.binary, source, target, r}
+			p := l.pipeline(who, source, target, r)
 			if who == lockstep {
 				if err := p.catchUp(ctx); err != nil {
 					return err

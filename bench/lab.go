@@ -22,7 +22,7 @@ const workers = 4
 var settings = map[string]string{
 	"shared_buffers":            "1GB",
 	"maintenance_work_mem":      "256MB",
-	"max_locks_per_transaction": "256",
+	"max_locks_per_transaction": "512",
 	"track_commit_timestamp":    "on", // for the latency test
 
 	// No background work may fall into one contender's time.
@@ -44,6 +44,7 @@ type lab struct {
 	source, target *scratch.Server
 	binary         string
 	runs           int
+	pglogical      bool // is installed, and so contends too
 	databases      []database
 	created        int
 }
@@ -57,15 +58,23 @@ func openLab(ctx context.Context, binary string, runs int) (*lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	source, err := scratch.Start(ctx, bindir, settings)
-	if err != nil {
+	l := &lab{binary: binary, runs: runs, pglogical: hasPglogical(ctx, bindir)}
+	if l.pglogical {
+		settings["shared_preload_libraries"] = "pglogical"
+	}
+	if l.source, err = scratch.Start(ctx, bindir, settings); err != nil {
 		return nil, err
 	}
-	target, err := scratch.Start(ctx, bindir, settings)
-	if err != nil {
-		return nil, errors.Join(err, source.Close())
+	if l.target, err = scratch.Start(ctx, bindir, settings); err != nil {
+		return nil, errors.Join(err, l.source.Close())
 	}
-	return &lab{source: source, target: target, binary: binary, runs: runs}, nil
+	for _, server := range []*scratch.Server{l.source, l.target} {
+		if err := errors.Join(offerTLS(server), server.Exec(ctx, "postgres", "SELECT pg_reload_conf()")); err != nil {
+			l.close()
+			return nil, err
+		}
+	}
+	return l, nil
 }
 
 func (l *lab) close() {
@@ -111,7 +120,10 @@ func (l *lab) dismiss(ctx context.Context, who contender, p pipeline) error {
 	switch who {
 	case builtIn:
 		err = unsubscribe(ctx, p.target)
-	case lockstep:
+	case pglogical:
+		err = leavePglogical(ctx, p.source, p.target)
+	case pgDump, noPipeline:
+	default:
 		err = p.drop(ctx)
 	}
 	if err != nil {

@@ -41,7 +41,7 @@ func (l *lab) delays(ctx context.Context, who contender, count int, r *result) (
 	if err != nil {
 		return nil, err
 	}
-	p := pipeline{l.binary, source, target, r}
+	p := l.pipeline(who, source, target, r)
 	if err := streamWhile(ctx, who, p, func(ctx context.Context) error { return l.tick(ctx, p, count) }); err != nil {
 		return nil, err
 	}

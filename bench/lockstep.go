@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"syscall"
 	"time"
 
@@ -17,13 +18,30 @@ type pipeline struct {
 	binary         string
 	source, target database
 	result         *result // takes the peak memory of each call
+	variant
+}
+
+func (l *lab) pipeline(who contender, source, target database, r *result) pipeline {
+	return pipeline{l.binary, source, target, r, r.variant(who)}
 }
 
 // call runs a command to its end. Cancelling ctx sends it SIGTERM.
 func (p pipeline) call(ctx context.Context, command string, flags ...string) error {
-	args := append([]string{command, "--source", p.source.url(), "--target", p.target.url()}, flags...)
+	args := append([]string{command}, flags...)
+	for flag, db := range map[string]database{"--source": p.source, "--target": p.target} {
+		url := db.url()
+		if p.proxied {
+			route, err := openRoute(db.server, p.delay)
+			if err != nil {
+				return err
+			}
+			defer route.listener.Close()
+			url = route.url(db)
+		}
+		args = append(args, flag, url)
+	}
 	cmd := exec.CommandContext(ctx, p.binary, args...)
-	cmd.Env = append(os.Environ(), "PGBIN="+p.target.server.Bin)
+	cmd.Env = slices.Concat(os.Environ(), p.env, []string{"PGBIN=" + p.target.server.Bin})
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 10 * time.Second
 	output, err := cmd.CombinedOutput()
@@ -35,8 +53,9 @@ func (p pipeline) call(ctx context.Context, command string, flags ...string) err
 }
 
 func (p pipeline) catchUp(ctx context.Context) error {
-	return p.call(ctx, "run", "--until", "caught-up")
+	return p.call(ctx, "run", append([]string{"--until", "caught-up"}, p.flags...)...)
 }
+
 func (p pipeline) drop(ctx context.Context) error { return p.call(ctx, "drop", "--yes") }
 
 // peakMemory is the largest resident size of the process or any one of its children.

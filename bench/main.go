@@ -18,7 +18,7 @@ import (
 
 func main() {
 	runs := flag.Int("runs", 3, "how often to time each contender")
-	only := flag.String("only", "", "run only the workloads whose names match this `regexp`")
+	only := flag.String("only", "^[^w]", "run only the workloads whose names match this `regexp`")
 	scale := flag.Float64("scale", 1, "multiply the size of every workload by this")
 	binary := flag.String("lockstep", "bin/lockstep", "the `binary` to time")
 	flag.Parse()
@@ -38,7 +38,7 @@ func run(binary, only string, runs int, scale float64) error {
 	}
 	chosen := slices.DeleteFunc(workloads(scale), func(w workload) bool { return !pattern.MatchString(w.name) })
 	if len(chosen) == 0 {
-		return errors.New("-only matches no workload; their names start with copy/, backlog/, latency and create-table")
+		return errors.New("-only matches no workload; their names start with copy/, backlog/, far/, wide/, restart, latency, cutover and create-table")
 	}
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

@@ -56,6 +56,10 @@ func startSubscription(ctx context.Context, target database) error {
 	return target.exec(ctx, "ALTER SUBSCRIPTION bench ENABLE")
 }
 
+func stopSubscription(ctx context.Context, target database) error {
+	return target.exec(ctx, "ALTER SUBSCRIPTION bench DISABLE")
+}
+
 func unsubscribe(ctx context.Context, target database) error {
 	return target.exec(ctx, "DROP SUBSCRIPTION IF EXISTS bench")
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"log"
 	"math"
@@ -19,6 +20,7 @@ type contender string
 const (
 	builtIn        contender = "built-in"
 	pgDump         contender = "pg_dump"
+	pglogical      contender = "pglogical"
 	lockstep       contender = "lockstep"
 	lockstepVerify contender = "lockstep verify"
 	noPipeline     contender = "no pipeline"
@@ -32,10 +34,13 @@ type result struct {
 	workload
 	times      timings
 	tails      timings // 99th percentiles, of latency alone
+	costs      map[contender][]cost
 	peakMemory config.Bytes
 }
 
-func newResult(w workload) *result { return &result{workload: w, times: timings{}, tails: timings{}} }
+func newResult(w workload) *result {
+	return &result{workload: w, times: timings{}, tails: timings{}, costs: map[contender][]cost{}}
+}
 
 func (r *result) add(who contender, took time.Duration) {
 	log.Printf("%s: %s %s", r.name, who, short(took))
@@ -61,22 +66,43 @@ func report(l *lab, scale float64, results []*result) {
 	fmt.Printf("\nPostgreSQL %d on %s/%s, %d cores, fsync on, scale %g, medians of %d runs\n\n",
 		l.source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), scale, l.runs)
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "workload\tlockstep\tbuilt-in\tspeed-up\tpg_dump\tspeed-up\tpeak memory")
+	fmt.Fprintln(table, "workload\tlockstep\tbuilt-in\tspeed-up\tpg_dump\tspeed-up\tpglogical\tspeed-up\tpeak memory")
 	row := func(name string, t timings, memory config.Bytes) {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", name, short(t.median(lockstep)), t.cells(builtIn), t.cells(pgDump), memory)
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", name, short(t.median(lockstep)), t.cells(builtIn), t.cells(pgDump), t.cells(pglogical), memory)
 	}
 	for _, r := range results {
 		switch {
 		case len(r.tails) > 0:
 			row(r.name+", median", r.times, r.peakMemory)
 			row(r.name+", p99", r.tails, r.peakMemory)
-		case len(r.times[builtIn]) > 0:
+		case len(r.times[builtIn]) > 0 || len(r.variants) == 1:
 			row(r.name, r.times, r.peakMemory)
 		}
 	}
 	table.Flush()
 	fmt.Println()
+	reportCosts(results)
 	summarize(results)
+}
+
+// reportCosts prints what the main backlogs cost the source.
+func reportCosts(results []*result) {
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "source's cost for a million changes\tlockstep: CPU\tfiles\tbuilt-in: CPU\tfiles")
+	for _, r := range results {
+		if !r.headline {
+			continue
+		}
+		fmt.Fprint(table, r.name)
+		for _, who := range []contender{lockstep, builtIn} {
+			costs := slices.SortedFunc(slices.Values(r.costs[who]), func(a, b cost) int { return cmp.Compare(a.cpu, b.cpu) })
+			c, millions := costs[len(costs)/2], float64(r.count)/1e6
+			fmt.Fprintf(table, "\t%.2f s\t%.0f MB", c.cpu.Seconds()/millions, float64(c.files)/1e6/millions)
+		}
+		fmt.Fprintln(table)
+	}
+	table.Flush()
+	fmt.Println()
 }
 
 // summarize prints the figures that are not a race between contenders.
@@ -88,6 +114,12 @@ func summarize(results []*result) {
 		case r.headline:
 			product *= t.ratio(builtIn, lockstep)
 			backlogs++
+		case len(r.variants) > 1:
+			for _, v := range r.variants[1:] {
+				first := r.variants[0].name
+				fmt.Printf("%s: %s takes %s and %s takes %s, so it keeps %.0f%% of the rate.\n",
+					r.name, first, short(t.median(first)), v.name, short(t.median(v.name)), 100*t.ratio(first, v.name))
+			}
 		case r.verify:
 			fmt.Printf("Verifying %s takes %s, or %.2f of the time to copy it.\n",
 				r.name, short(t.median(lockstepVerify)), t.ratio(lockstepVerify, lockstep))

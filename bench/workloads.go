@@ -11,9 +11,10 @@ type workload struct {
 	measure  func(*lab, context.Context, workload, *result) error
 	setup    string // must give the same rows each time, since a backlog runs it on both ends
 	changes  string // one statement, which makes the backlog
-	count    int    // the transactions of the latency test, or the tables to create
-	headline bool   // one of the five backlogs in the geometric mean
-	verify   bool   // also time `lockstep verify` on the copy
+	count    int    // the backlog's changes, the transactions of the latency test, or the tables to create
+	variants []variant
+	headline bool // one of the five backlogs in the geometric mean
+	verify   bool // also time `lockstep verify` on the copy
 }
 
 func workloads(scale float64) []workload {
@@ -23,15 +24,17 @@ func workloads(scale float64) []workload {
 		return transactions(count, fmt.Sprintf(`a := 1 + floor(random() * %d);
 			UPDATE accounts SET balance = balance + i WHERE id = a`, keys))
 	}
-	return []workload{
-		{name: "copy/large-table", measure: (*lab).copy, verify: true,
-			setup: orders(n(5_000_000)) + "CREATE INDEX ON orders (placed_at);"},
+	largeTable := orders(n(5_000_000)) + "CREATE INDEX ON orders (placed_at);"
+	inserts := func(thousands int) string {
+		return transactions(thousands, insertOrders+"(i * 1000 - 999, i * 1000) g")
+	}
+	return append([]workload{
+		{name: "copy/large-table", measure: (*lab).copy, verify: true, setup: largeTable},
 		{name: "copy/many-tables", measure: (*lab).copy, setup: smallTables(tables)},
 
-		{name: "backlog/inserts", measure: (*lab).backlog, headline: true,
-			setup:   orders(0),
-			changes: transactions(n(1000), insertOrders+"(i * 1000 - 999, i * 1000) g")},
-		{name: "backlog/pgbench", measure: (*lab).backlog, headline: true,
+		{name: "backlog/inserts", measure: (*lab).backlog, headline: true, count: million,
+			setup: orders(0), changes: inserts(n(1000))},
+		{name: "backlog/pgbench", measure: (*lab).backlog, headline: true, count: n(600_000),
 			setup: accounts(million) + bank,
 			changes: transactions(n(150_000), fmt.Sprintf(`
 				a := 1 + floor(random() * %d); b := 1 + floor(random() * 100);
@@ -39,11 +42,11 @@ func workloads(scale float64) []workload {
 				UPDATE tellers SET balance = balance + b WHERE id = b;
 				UPDATE branches SET balance = balance + b WHERE id = 1 + mod(b, 10);
 				INSERT INTO history VALUES (b, 1 + mod(b, 10), a, b, now())`, million))},
-		{name: "backlog/random-updates", measure: (*lab).backlog, headline: true,
+		{name: "backlog/random-updates", measure: (*lab).backlog, headline: true, count: n(400_000),
 			setup: accounts(million), changes: oneRowUpdates(n(400_000), million)},
-		{name: "backlog/one-large-update", measure: (*lab).backlog, headline: true,
+		{name: "backlog/one-large-update", measure: (*lab).backlog, headline: true, count: million,
 			setup: accounts(million), changes: "UPDATE accounts SET balance = balance + 1"},
-		{name: "backlog/deletes", measure: (*lab).backlog, headline: true,
+		{name: "backlog/deletes", measure: (*lab).backlog, headline: true, count: million,
 			setup:   accounts(million),
 			changes: transactions(n(1000), "DELETE FROM accounts WHERE id BETWEEN i * 1000 - 999 AND i * 1000")},
 
@@ -57,6 +60,13 @@ func workloads(scale float64) []workload {
 				SELECT email INTO kept FROM users WHERE id = a;
 				UPDATE users SET email = i || '@example.org' WHERE id = a;
 				UPDATE users SET email = kept WHERE id = b`, n(200_000)))},
+		{name: "backlog/jsonb-text-keys", measure: (*lab).backlog,
+			setup: fmt.Sprintf(`
+				CREATE TABLE profiles AS SELECT 'customer/' || md5(g::text) AS key,
+					jsonb_build_object('name', md5(g::text), 'visits', 0, 'tags', jsonb_build_array('a', 'b', g)) AS body FROM generate_series(1, %d) g;
+				ALTER TABLE profiles ADD PRIMARY KEY (key);`, n(300_000)),
+			changes: transactions(n(300_000), fmt.Sprintf(`a := 1 + floor(random() * %d);
+				UPDATE profiles SET body = jsonb_set(body, '{visits}', to_jsonb(i)) WHERE key = 'customer/' || md5(a::text)`, n(300_000)))},
 		// Small, because the subscription scans the table for each change.
 		{name: "backlog/keyless", measure: (*lab).backlog,
 			setup: fmt.Sprintf(`
@@ -84,10 +94,14 @@ func workloads(scale float64) []workload {
 				EXECUTE format('UPDATE small%%s SET value = $1 WHERE id = $2', 1 + mod(i, %d))
 				USING i, 1 + floor(random() * 100)::int`, tables))},
 
+		{name: "far/copy", measure: (*lab).copy, variants: distances, setup: largeTable},
+		{name: "far/backlog", measure: (*lab).backlog, variants: distances, setup: orders(0), changes: inserts(n(3000))},
+
+		{name: "restart", measure: (*lab).backlog, setup: smallTables(tables), changes: "UPDATE small1 SET value = 1"},
 		{name: "latency", measure: (*lab).latency, count: n(10 * latencyRate)},
 		{name: "cutover", measure: (*lab).cutover, count: n(100)},
 		{name: "create-table", measure: (*lab).createTable, setup: accounts(10), count: n(500)},
-	}
+	}, wideWorkloads(n)...)
 }
 
 // transactions repeats a body inside the server, which is far quicker than a
