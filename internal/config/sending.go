@@ -25,6 +25,12 @@ func (s Sending) Given() bool {
 	return len(s.Properties) > 0 || s.Slot+s.Publication+s.OnGap != "" || s.NoCopy
 }
 
+// ParseBytes reads a size in a target's URL.
+func ParseBytes(text string) (size Bytes, err error) {
+	err = size.parse(text)
+	return size, err
+}
+
 var sqlName = regexp.MustCompile(`^[a-z0-9_]{1,63}$`)
 
 // SetName stores the name of a slot or a publication.

@@ -7,12 +7,18 @@ import (
 	"lockstep/internal/pg"
 	"lockstep/internal/sink/event"
 	"lockstep/internal/sink/kafka"
+	"lockstep/internal/sink/parquet"
 	"lockstep/internal/sink/stdout"
 )
 
 // rowTargets reads the URLs of the targets that take rows, by their schemes. The primary is that of a PostgreSQL
 // source, or nil.
-var rowTargets = map[string]func(url string, primary *pg.DB) (event.Target, error){}
+var rowTargets = map[string]func(url string, primary *pg.DB) (event.Target, error){
+	"file": parquetTarget,
+	"s3":   parquetTarget,
+}
+
+func parquetTarget(url string, _ *pg.DB) (event.Target, error) { return parquet.Parse(url) }
 
 func schemeOf(target string) string {
 	if scheme, _, found := strings.Cut(target, ":"); found {

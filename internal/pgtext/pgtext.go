@@ -5,6 +5,7 @@ package pgtext
 import (
 	"bytes"
 	"encoding/hex"
+	"fmt"
 	"math"
 	"time"
 )
@@ -104,4 +105,43 @@ func Array(into [][]byte, in []byte) (items [][]byte, flat bool) {
 		items = append(items, item)
 	}
 	return items, true
+}
+
+// Elements lists all of any array's elements, reusing the memory of into. Unless the array has one dimension and starts
+// at 1, it also returns the bounds, such as [1:2][0:3].
+func Elements(into [][]byte, in []byte) (items [][]byte, bounds string) {
+	if items, flat := Array(into, in); flat {
+		return items, ""
+	}
+	if given, rest, _ := bytes.Cut(in, []byte("=")); bytes.HasPrefix(in, []byte("[")) {
+		bounds, in = string(given), rest
+	}
+	var counts []int // of the lists at each depth, and last of the elements
+	for depth := 0; len(in) > 0; {
+		if in[0] != '}' && in[0] != ',' {
+			if depth == len(counts) {
+				counts = append(counts, 0)
+			}
+			counts[depth]++
+		}
+		switch end := bytes.IndexAny(in, ",}"); {
+		case in[0] == '{':
+			depth, in = depth+1, in[1:]
+		case in[0] == '}':
+			depth, in = max(depth-1, 0), in[1:]
+		case in[0] == ',':
+			in = in[1:]
+		case in[0] == '"' || end < 0:
+			var item []byte
+			item, in = Item(in)
+			items = append(items, item)
+		default:
+			item, _ := Item(in[:end])
+			items, in = append(items, item), in[end:]
+		}
+	}
+	for i, given := 1, bounds != ""; i < len(counts) && !given; i++ {
+		bounds += fmt.Sprintf("[1:%d]", counts[i]/counts[i-1])
+	}
+	return items, bounds
 }

@@ -1,0 +1,150 @@
+package parquet
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"lockstep/internal/change"
+	"lockstep/internal/durable"
+	"lockstep/internal/pg"
+)
+
+// bucket is where the files go. Keys have slashes, and what a method has done is durable when it returns.
+type bucket interface {
+	// get returns an object and its version, which is "" if there is none. It may leave out content that is known.
+	get(ctx context.Context, key, known string) (content []byte, version string, err error)
+	// swap replaces an object if it still has this version, and else returns errFenced.
+	swap(ctx context.Context, key string, content []byte, version string) (string, error)
+	put(ctx context.Context, key string, file *os.File) error
+	// move makes an object appear whole under another key. It may be repeated. With neither, it returns errGone.
+	move(ctx context.Context, from, to string) error
+	// list returns the first keys under a folder, in order, or with a limit of zero all of them.
+	list(ctx context.Context, folder string, limit int) ([]string, error)
+	remove(ctx context.Context, key string) error
+}
+
+var (
+	errFenced = fmt.Errorf("another process has written the pipeline's state: %w", pg.ErrRetry)
+	errGone   = errors.New("no such file")
+)
+
+// folder is a bucket in a file system.
+type folder string
+
+func (f folder) path(key string) string { return filepath.Join(string(f), filepath.FromSlash(key)) }
+
+func (f folder) explain(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS):
+		return &change.Stop{Cause: err.Error(), Remedy: "let Lockstep's user read and write " + string(f)}
+	}
+	return fmt.Errorf("%w: %w", err, pg.ErrRetry)
+}
+
+func versionOf(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }
+
+func (f folder) get(_ context.Context, key, _ string) ([]byte, string, error) {
+	content, err := os.ReadFile(f.path(key))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, "", nil
+	}
+	return content, versionOf(content), f.explain(err)
+}
+
+func (f folder) swap(ctx context.Context, key string, content []byte, version string) (string, error) {
+	parent := filepath.Dir(f.path(key))
+	if err := makeFolder(parent); err != nil {
+		return "", f.explain(err)
+	}
+	lock, err := os.OpenFile(filepath.Join(parent, "lock"), os.O_RDWR|os.O_CREATE, 0o666)
+	if err != nil {
+		return "", f.explain(err)
+	}
+	defer lock.Close()
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+		return "", f.explain(fmt.Errorf("locking %s: %w", lock.Name(), err))
+	}
+	if _, current, err := f.get(ctx, key, ""); err != nil {
+		return "", err
+	} else if current != version {
+		return "", errFenced
+	}
+	return versionOf(content), f.explain(durable.Write(f.path(key), content))
+}
+
+func (f folder) put(_ context.Context, key string, file *os.File) error {
+	path := f.path(key)
+	if err := makeFolder(filepath.Dir(path)); err != nil {
+		return f.explain(err)
+	}
+	to, err := os.Create(path)
+	if err != nil {
+		return f.explain(err)
+	}
+	_, err = io.Copy(to, file)
+	return f.explain(errors.Join(err, to.Sync(), to.Close(), syncFolder(filepath.Dir(path))))
+}
+
+func (f folder) move(_ context.Context, from, to string) error {
+	parent := filepath.Dir(f.path(to))
+	if err := makeFolder(parent); err != nil {
+		return f.explain(err)
+	}
+	err := os.Rename(f.path(from), f.path(to))
+	if errors.Is(err, fs.ErrNotExist) {
+		if _, err = os.Stat(f.path(to)); errors.Is(err, fs.ErrNotExist) {
+			return errGone
+		}
+	}
+	return f.explain(errors.Join(err, syncFolder(parent)))
+}
+
+func (f folder) list(_ context.Context, folder string, limit int) (keys []string, _ error) {
+	err := fs.WalkDir(os.DirFS(f.path(folder)), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			if keys = append(keys, folder+name); len(keys) == limit {
+				return fs.SkipAll
+			}
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	})
+	return keys, f.explain(err)
+}
+
+func (f folder) remove(_ context.Context, key string) error {
+	return f.explain(os.RemoveAll(f.path(key)))
+}
+
+// makeFolder is os.MkdirAll, but durable.
+func makeFolder(path string) error {
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := makeFolder(filepath.Dir(path)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(path, 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return syncFolder(filepath.Dir(path))
+}
+
+func syncFolder(path string) error {
+	folder, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
