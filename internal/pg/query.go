@@ -30,8 +30,43 @@ func ColumnList(columns []change.Column) string {
 	return strings.Join(names, ", ")
 }
 
+const maxUsed = 512 // as many as pgx keeps prepared
+
+// unprepared spares a statement's first use the round trip that prepares it, since most are used only once. Its
+// arguments then go as text, so they have to be plain.
+func (c *Conn) unprepared(sql string, args []any) []any {
+	for _, arg := range args {
+		switch arg.(type) {
+		case string, []string, bool, int, int32, int64:
+		default:
+			return args
+		}
+	}
+	if c.used[sql] {
+		return args
+	}
+	if c.used == nil || len(c.used) >= maxUsed {
+		c.used = map[string]bool{}
+	}
+	c.used[sql] = true
+	return append([]any{pgx.QueryExecModeExec}, args...)
+}
+
+// Query is pgx's, in fewer round trips.
+func (c *Conn) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	return c.Conn.Query(ctx, sql, c.unprepared(sql, args)...)
+}
+
+// QueryRow is pgx's, in fewer round trips.
+func (c *Conn) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return c.Conn.QueryRow(ctx, sql, c.unprepared(sql, args)...)
+}
+
 // Run executes SQL for its effect. Without arguments it may hold several statements.
 func (c *Conn) Run(ctx context.Context, sql string, args ...any) error {
+	if len(args) > 0 {
+		args = c.unprepared(sql, args)
+	}
 	_, err := c.Exec(ctx, sql, args...)
 	return err
 }
