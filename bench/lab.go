@@ -106,8 +106,10 @@ func (l *lab) load(ctx context.Context, server *scratch.Server, setup string) (d
 // drop removes databases, to keep the disk and the page cache free.
 func (l *lab) drop(ctx context.Context, databases ...database) error {
 	for _, db := range databases {
-		if err := db.server.Exec(ctx, "postgres", "DROP DATABASE "+db.name+" WITH (FORCE)"); err != nil {
-			return err
+		if !l.pglogical { // whose supervisor makes DROP DATABASE wait for ever
+			if err := db.server.Exec(ctx, "postgres", "DROP DATABASE "+db.name+" WITH (FORCE)"); err != nil {
+				return err
+			}
 		}
 		l.databases = slices.DeleteFunc(l.databases, func(other database) bool { return other == db })
 	}

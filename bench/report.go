@@ -115,11 +115,7 @@ func summarize(results []*result) {
 			product *= t.ratio(builtIn, lockstep)
 			backlogs++
 		case len(r.variants) > 1:
-			for _, v := range r.variants[1:] {
-				first := r.variants[0].name
-				fmt.Printf("%s: %s takes %s and %s takes %s, so it keeps %.0f%% of the rate.\n",
-					r.name, first, short(t.median(first)), v.name, short(t.median(v.name)), 100*t.ratio(first, v.name))
-			}
+			compareVariants(r, results)
 		case r.verify:
 			fmt.Printf("Verifying %s takes %s, or %.2f of the time to copy it.\n",
 				r.name, short(t.median(lockstepVerify)), t.ratio(lockstepVerify, lockstep))
@@ -130,6 +126,21 @@ func summarize(results []*result) {
 	}
 	if backlogs > 0 {
 		fmt.Printf("Speed-up over %d of the 5 main backlogs, as a geometric mean: %.2fx.\n", backlogs, math.Pow(product, 1/float64(backlogs)))
+	}
+}
+
+// startUp ends the name of a workload that is another's with no work in it.
+const startUp = "-start-up"
+
+func compareVariants(r *result, results []*result) {
+	t, first := r.times, r.variants[0].name
+	for _, v := range r.variants[1:] {
+		fmt.Printf("%s: %s takes %s and %s takes %s, or %.0f%% of the rate", r.name, first, short(t.median(first)), v.name, short(t.median(v.name)), 100*t.ratio(first, v.name))
+		if i := slices.IndexFunc(results, func(other *result) bool { return other.name == r.name+startUp }); i >= 0 {
+			net := func(who contender) float64 { return float64(t.median(who) - results[i].times.median(who)) }
+			fmt.Printf("; %.0f%% once started", 100*net(first)/net(v.name))
+		}
+		fmt.Println(".")
 	}
 }
 

@@ -94,7 +94,10 @@ func workloads(scale float64) []workload {
 				EXECUTE format('UPDATE small%%s SET value = $1 WHERE id = $2', 1 + mod(i, %d))
 				USING i, 1 + floor(random() * 100)::int`, tables))},
 
+		// The start-ups are the same with next to no rows, which tells the rate from the cost of starting.
+		{name: "far/copy" + startUp, measure: (*lab).copy, variants: distances, setup: orders(1) + "CREATE INDEX ON orders (placed_at);"},
 		{name: "far/copy", measure: (*lab).copy, variants: distances, setup: largeTable},
+		{name: "far/backlog" + startUp, measure: (*lab).backlog, variants: distances, setup: orders(0), changes: inserts(1)},
 		{name: "far/backlog", measure: (*lab).backlog, variants: distances, setup: orders(0), changes: inserts(n(3000))},
 
 		{name: "restart", measure: (*lab).backlog, setup: smallTables(tables), changes: "UPDATE small1 SET value = 1"},
