@@ -1,0 +1,132 @@
+// Targets times Lockstep into each target but PostgreSQL and Kafka, beside what bounds it, and counts what arrived.
+// Run it with `make bench`.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"regexp"
+	"runtime"
+	"slices"
+	"syscall"
+	"text/tabwriter"
+	"time"
+
+	"lockstep/internal/pgbin"
+	"lockstep/internal/scratch"
+)
+
+// kinds are the targets that are timed.
+var kinds = []kind{
+	{name: "parquet", rows: 3_000_000, tables: 1000, open: openParquet},
+}
+
+// A kind is a kind of target, with the sizes that suit its speed.
+type kind struct {
+	name   string
+	rows   int // in the snapshot, and again in the backlog
+	tables int // for the test of memory
+	open   func(context.Context, *lab) (*server, error)
+}
+
+// A server holds the targets of many pipelines, each under a name of lower-case letters and digits.
+type server struct {
+	url func(name string) string
+	env []string
+	// count returns how many rows a table of the schema public has. Only inserts have been made.
+	count func(ctx context.Context, name, table string) (int64, error)
+	// clear, if set, frees what a pipeline wrote.
+	clear func(ctx context.Context, name string) error
+	// rival, if set, is timed beside the snapshot, after it and before clear. The source has the same name as the target.
+	rival     func(ctx context.Context, name string) (time.Duration, error)
+	rivalName string
+	close     func()
+}
+
+type lab struct {
+	source  *scratch.Server
+	binary  string
+	runs    int
+	created int
+}
+
+// settings are those of a small production server, where no background work falls into one contender's time.
+var settings = map[string]string{"shared_buffers": "1GB", "maintenance_work_mem": "256MB", "max_wal_size": "16GB", "checkpoint_timeout": "1h", "autovacuum": "off"}
+
+func main() {
+	runs := flag.Int("runs", 3, "how often to time each")
+	only := flag.String("only", "", "run only the workloads that match this `regexp`, such as parquet/backlog")
+	scale := flag.Float64("scale", 1, "multiply the rows and the tables by this")
+	binary := flag.String("lockstep", "bin/lockstep", "the `binary` to time")
+	flag.Parse()
+	log.SetFlags(log.Ltime)
+	if err := run(&lab{binary: *binary, runs: *runs}, *only, *scale); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(l *lab, only string, scale float64) error {
+	pattern, err := regexp.Compile(only)
+	if err != nil || l.runs < 1 || scale <= 0 {
+		return errors.New("-only must be a regexp, and -runs and -scale above zero")
+	}
+	ctx, cancel := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer cancel()
+	bindir, err := pgbin.Find("initdb", 14)
+	if err != nil {
+		return err
+	}
+	if l.source, err = scratch.Start(ctx, bindir, settings); err != nil {
+		return err
+	}
+	defer l.source.Close()
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	defer table.Flush()
+	fmt.Fprintf(table, "\nPostgreSQL %d on %s/%s, %d cores, medians of %d runs\n\n", l.source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), l.runs)
+	fmt.Fprintln(table, "workload\trows\tseconds\trows a second\tpeak memory\tbeside\tseconds\tshare of its rate")
+	var failures []error
+	for _, k := range kinds {
+		k.rows, k.tables = max(int(float64(k.rows)*scale)/1000, 1)*1000, max(int(float64(k.tables)*scale), 1)
+		if chosen := slices.DeleteFunc(slices.Clone(workloads), func(w workload) bool { return !pattern.MatchString(k.name + "/" + w.name) }); len(chosen) > 0 {
+			failures = append(failures, l.measure(ctx, k, chosen, table))
+		}
+	}
+	if failures == nil {
+		return errors.New("-only matches no workload")
+	}
+	return errors.Join(failures...)
+}
+
+func (l *lab) measure(ctx context.Context, k kind, chosen []workload, table *tabwriter.Writer) error {
+	s, err := k.open(ctx, l)
+	if err != nil {
+		return fmt.Errorf("%s: %w", k.name, err)
+	}
+	defer s.close()
+	for _, w := range chosen {
+		var r result
+		for range l.runs {
+			if err := l.once(ctx, k, s, w, &r); err != nil {
+				return fmt.Errorf("%s/%s: %w", k.name, w.name, err)
+			}
+			log.Printf("%s/%s: %v beside %v", k.name, w.name, r.times, r.rivalTimes)
+		}
+		took := median(r.times)
+		fmt.Fprintf(table, "%s/%s\t%d\t%.2f\t%.0f\t%s", k.name, w.name, r.rows, took, float64(r.rows)/took, r.memory)
+		if r.rival != "" {
+			fmt.Fprintf(table, "\t%s\t%.2f\t%.0f%%", r.rival, median(r.rivalTimes), 100*median(r.rivalTimes)/took)
+		}
+		fmt.Fprintln(table)
+	}
+	return nil
+}
+
+func median(times []time.Duration) (seconds float64) {
+	sorted := slices.Sorted(slices.Values(times))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]).Seconds() / 2
+}

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"lockstep/internal/scratch"
+)
+
+// openParquet writes to a folder, so that no S3 server competes for the cores. Its rival is a copy to PostgreSQL.
+func openParquet(ctx context.Context, l *lab) (*server, error) {
+	tool := exec.CommandContext(ctx, "scripts/tool", "duckdb")
+	tool.Stderr = os.Stderr
+	duckdb, err := tool.Output()
+	if err != nil {
+		return nil, fmt.Errorf("finding DuckDB: %w", err)
+	}
+	postgres, err := scratch.Start(ctx, l.source.Bin, settings)
+	if err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp("", "lockstep-lake-")
+	if err != nil {
+		return nil, errors.Join(err, postgres.Close())
+	}
+	return &server{
+		url: func(name string) string { return "file://" + filepath.Join(dir, name) },
+		count: func(ctx context.Context, name, table string) (int64, error) {
+			cmd := exec.CommandContext(ctx, strings.TrimSpace(string(duckdb)), "-init", os.DevNull, "-list", "-noheader", "-c", "SELECT count(note) FROM '*.parquet'")
+			cmd.Dir = filepath.Join(dir, name, "public", table)
+			output, err := cmd.Output()
+			if err != nil {
+				return 0, fmt.Errorf("DuckDB: %w", err)
+			}
+			return strconv.ParseInt(strings.TrimSpace(string(output)), 10, 64)
+		},
+		clear:     func(_ context.Context, name string) error { return os.RemoveAll(filepath.Join(dir, name)) },
+		rivalName: "the copy to PostgreSQL",
+		rival: func(ctx context.Context, name string) (time.Duration, error) {
+			if err := postgres.CreateDatabase(ctx, name); err != nil {
+				return 0, err
+			}
+			took, _, err := l.lockstep(ctx, name, postgres.URL(name), nil, "run", "--until", "caught-up")
+			return took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+name+" WITH (FORCE)"))
+		},
+		close: func() { _ = postgres.Close(); _ = os.RemoveAll(dir) },
+	}, nil
+}

@@ -1,0 +1,197 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/scratch"
+	source "lockstep/internal/source/postgres"
+)
+
+type workload struct {
+	name    string
+	measure func(*trial, context.Context) error
+}
+
+var workloads = []workload{{"snapshot", (*trial).snapshot}, {"backlog", (*trial).backlog}, {"many-tables", (*trial).manyTables}}
+
+type result struct {
+	rows              int
+	times, rivalTimes []time.Duration
+	rival             string
+	memory            config.Bytes
+}
+
+// A trial is one pipeline, from a new database.
+type trial struct {
+	*lab
+	*result
+	kind   kind
+	server *server
+	name   string
+}
+
+func (l *lab) once(ctx context.Context, k kind, s *server, w workload, r *result) error {
+	l.created++
+	t := &trial{lab: l, result: r, kind: k, server: s, name: fmt.Sprint("bench", l.created)}
+	if err := l.source.CreateDatabase(ctx, t.name); err != nil {
+		return err
+	}
+	err := w.measure(t, ctx)
+	if s.clear != nil && err == nil {
+		err = s.clear(ctx, t.name)
+	}
+	return errors.Join(err, l.source.Exec(ctx, "postgres", "DROP DATABASE "+t.name+" WITH (FORCE)"))
+}
+
+const (
+	createOrders = "CREATE TABLE orders (id bigint PRIMARY KEY, customer int, placed_at timestamptz, total numeric(12, 2), note text)"
+	ordersRows   = `SELECT g, mod(g * 7919::bigint, 100000), timestamptz '2025-01-01 00:00+00' + g * interval '1 second',
+		mod(g, 100000) * 0.01, repeat(md5(g::text), 2) FROM generate_series`
+)
+
+func (t *trial) sql(ctx context.Context, scripts ...string) error {
+	for _, script := range append(scripts, "CHECKPOINT") {
+		if err := t.source.Exec(ctx, t.name, script); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// transactions repeats a body, which has the counter i, inside the server.
+func transactions(count int, body string) string {
+	return fmt.Sprintf("DO $$ BEGIN SET synchronous_commit = off; FOR i IN 1..%d LOOP %s; COMMIT; END LOOP; END $$", count, body)
+}
+
+// lockstep runs a command to its end, and returns how long that took and its peak memory.
+func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (time.Duration, config.Bytes, error) {
+	cmd := exec.CommandContext(ctx, l.binary, append(args, "--source", l.source.URL(name), "--target", target)...)
+	cmd.Env = slices.Concat(os.Environ(), env, []string{"PGBIN=" + l.source.Bin})
+	started := time.Now()
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return 0, 0, fmt.Errorf("lockstep %s: %w\n%s", args[0], err, output[max(0, len(output)-2000):])
+	}
+	return time.Since(started), config.Bytes(scratch.PeakMemory(cmd.ProcessState)), nil
+}
+
+// catchUp times a whole process, from its start until it has everything in sight in the target.
+func (t *trial) catchUp(ctx context.Context) (time.Duration, error) {
+	took, memory, err := t.lockstep(ctx, t.name, t.server.url(t.name), t.server.env, "run", "--until", "caught-up")
+	t.memory = max(t.memory, memory)
+	return took, err
+}
+
+// timed is catchUp, and then checks the count of a table's rows.
+func (t *trial) timed(ctx context.Context, table string, want int) error {
+	took, err := t.catchUp(ctx)
+	if err != nil {
+		return err
+	}
+	t.times = append(t.times, took)
+	got, err := t.server.count(ctx, t.name, table)
+	if err == nil && got != int64(want) {
+		err = fmt.Errorf("the target has %d rows of %s, and the source %d", got, table, want)
+	}
+	return err
+}
+
+func (t *trial) snapshot(ctx context.Context) error {
+	t.rows = t.kind.rows
+	if err := t.sql(ctx, createOrders, fmt.Sprintf("INSERT INTO orders %s(1, %d) g", ordersRows, t.rows), "VACUUM (FREEZE, ANALYZE)"); err != nil {
+		return err
+	}
+	if err := t.timed(ctx, "orders", t.rows); err != nil || t.server.rival == nil {
+		return err
+	}
+	took, err := t.server.rival(ctx, t.name)
+	t.rival, t.rivalTimes = t.server.rivalName, append(t.rivalTimes, took)
+	return err
+}
+
+// backlog is inserts, a thousand to a transaction, which the source decodes faster than any other kind of change.
+func (t *trial) backlog(ctx context.Context) error {
+	t.rows = t.kind.rows
+	if err := t.sql(ctx, createOrders); err != nil {
+		return err
+	}
+	if _, err := t.catchUp(ctx); err != nil {
+		return err
+	}
+	if err := t.sql(ctx, transactions(t.rows/1000, "INSERT INTO orders "+ordersRows+"(i * 1000 - 999, i * 1000) g")); err != nil {
+		return err
+	}
+	took, err := t.readOnly(ctx)
+	if err != nil {
+		return err
+	}
+	t.rival, t.rivalTimes = "only reading the stream", append(t.rivalTimes, took)
+	return t.timed(ctx, "orders", t.rows)
+}
+
+// readOnly times Lockstep's own reader on the pipeline's slot, with nothing to write to. It acknowledges nothing.
+func (t *trial) readOnly(ctx context.Context) (time.Duration, error) {
+	started := time.Now()
+	db, err := pg.Parse("source", t.source.URL(t.name))
+	if err != nil {
+		return 0, err
+	}
+	conn, err := db.Connect(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	publication, errName := pg.Value[string](ctx, conn, "SELECT pubname FROM pg_publication")
+	s := &source.Source{DB: db, Primary: db, ID: strings.TrimPrefix(publication, "lockstep_")}
+	history, errHistory := s.History(ctx)
+	slot, errSlot := s.ReadSlot(ctx, conn)
+	tables, errTables := s.Tables(ctx, conn)
+	if err := errors.Join(errName, errHistory, errSlot, errTables); err != nil {
+		return 0, err
+	}
+	s.Origin = history.Origin
+	stream, err := s.Stream(ctx, change.Request{From: slot.Confirmed, Tables: tables, Text: true, Events: true})
+	if err != nil {
+		return 0, err
+	}
+	defer stream.Close()
+	for read := 0; read < t.rows; {
+		batch, err := stream.Next(ctx)
+		if err != nil {
+			return 0, err
+		}
+		read += len(batch.Changes)
+	}
+	return time.Since(started), nil
+}
+
+// manyTables copies the tables, and then times a backlog that keeps all of them busy at once.
+func (t *trial) manyTables(ctx context.Context) error {
+	const first, each = 100, 100
+	count, rounds := t.kind.tables, max(t.kind.rows/3/t.kind.tables/each, 1)
+	t.rows = count * rounds * each
+	insert := func(table, from, to string) string {
+		return fmt.Sprintf("EXECUTE format('INSERT INTO orders%%s %s($1, $2) g', %s) USING %s, %s", strings.ReplaceAll(ordersRows, "'", "''"), table, from, to)
+	}
+	create := fmt.Sprintf("EXECUTE format('%s', i); ", strings.Replace(createOrders, "orders", "orders%s", 1))
+	if err := t.sql(ctx, transactions(count, create+insert("i", "1", fmt.Sprint(first)))); err != nil {
+		return err
+	}
+	if _, err := t.catchUp(ctx); err != nil {
+		return err
+	}
+	last := fmt.Sprintf("%d + (i - 1) / %d * %d", first, count, each)
+	if err := t.sql(ctx, transactions(count*rounds, insert(fmt.Sprintf("1 + mod(i, %d)", count), last+" + 1", fmt.Sprint(last, " + ", each)))); err != nil {
+		return err
+	}
+	return t.timed(ctx, fmt.Sprint("orders", count), first+rounds*each)
+}
