@@ -90,8 +90,9 @@ func (r *rows) reshape(ctx context.Context, layout *change.Layout, rewritten boo
 		return err
 	}
 	known, reason := r.State.Copies[t.ID], ""
-	switch {
+	switch m := r.State.Tables[t.ID]; {
 	case known == nil:
+	case m != nil && m.Behind && !m.Begun: // a resync, perhaps because the copy that it has can take no more
 	case rewritten:
 		reason = "the table was rewritten, or was out of the stream for a while"
 	case known.same(t):
