@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka clean
+.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka bench-targets clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -47,7 +47,7 @@ lint:
 demo: build
 	$(with_postgres) bin/lockstep demo
 
-bench: bench-postgres bench-kafka
+bench: bench-postgres bench-kafka bench-targets
 
 # For example: make bench-postgres BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
 bench-postgres: build
@@ -55,6 +55,9 @@ bench-postgres: build
 
 bench-kafka: build
 	$(with_postgres) go run ./bench/kafka $(BENCHFLAGS)
+
+bench-targets: build
+	$(with_postgres) go run ./bench/targets $(BENCHFLAGS)
 
 clean:
 	rm -rf bin
