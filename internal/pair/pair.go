@@ -77,6 +77,7 @@ type link struct {
 	home, away *side // as the user named them: the source and the target
 	from, to   *side // the same, unless a cutover has turned the pipeline around
 	consent    bool  // the user has asked for the target to be made equal, whatever it holds
+	backward   bool  // this is the stream back, in a pipeline that goes both ways
 }
 
 // open connects to both databases. It returns a link even with an error, in which a side that failed has no connection.
@@ -139,7 +140,7 @@ func (l *link) read(ctx context.Context) (err error) {
 	}
 	// A cutover writes the old source's new state first, and it counts only once the old target is finished.
 	home, away := l.home.end, l.away.end
-	if home.Following() && (!away.Following() || home.Follower.Turn < away.Follower.Turn) {
+	if l.backward || home.Following() && (!away.Following() || home.Follower.Turn < away.Follower.Turn) {
 		l.from, l.to = l.away, l.home
 	}
 	return nil
