@@ -16,6 +16,12 @@ import (
 var rowTargets = map[string]func(url string, primary *pg.DB) (event.Target, error){
 	"file": parquetTarget,
 	"s3":   parquetTarget,
+
+	"http":  webhookTarget,
+	"https": webhookTarget,
+
+	"elasticsearch": searchTarget, "elasticsearch+http": searchTarget, "elasticsearch+https": searchTarget,
+	"opensearch": searchTarget, "opensearch+http": searchTarget, "opensearch+https": searchTarget,
 }
 
 func parquetTarget(url string, _ *pg.DB) (event.Target, error) { return parquet.Parse(url) }

@@ -1,0 +1,109 @@
+package search
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"lockstep/internal/change"
+	"lockstep/internal/sink/event"
+)
+
+// requestsAtOnce is how many requests share one piece of work. A shard takes each on one thread.
+const requestsAtOnce = 4
+
+// output implements event.Output.
+type output struct {
+	*Target
+	pipeline string
+	state    state
+
+	defined []event.TableEvent // since the last commit
+
+	mu      sync.Mutex
+	writers map[*writer]bool // that have been given something since the last commit
+	stale   map[string]bool  // visible indexes that have been written since they were refreshed
+}
+
+func (o *output) Label() string    { return o.label }
+func (o *output) Full() bool       { return false }
+func (o *output) Pace() event.Pace { return event.Pace{Rows: o.interval, Idle: time.Second} }
+func (o *output) Close()           { o.client.CloseIdleConnections() }
+
+func (o *output) Writer() event.Writer {
+	return &writer{output: o, shapes: map[uint32]*shape{}, latest: map[address]int{}}
+}
+
+func (o *output) Identity(ctx context.Context) (string, error) {
+	var cluster struct {
+		UUID string `json:"cluster_uuid"`
+	}
+	err := o.call(ctx, http.MethodGet, "/", nil, into(&cluster))
+	if err == nil && cluster.UUID == "" {
+		err = &change.Stop{Cause: o.label + " is not Elasticsearch or OpenSearch", Remedy: "give the address of the cluster's REST API, which is usually on port 9200"}
+	}
+	return cluster.UUID + "/" + o.state.index, err
+}
+
+func (o *output) Read(ctx context.Context) (map[string][]byte, error) { return o.state.read(ctx) }
+func (o *output) Drop(ctx context.Context) error                      { return o.state.drop(ctx) }
+
+func (o *output) Claim(ctx context.Context) (map[string][]byte, error) {
+	o.defined, o.writers, o.stale = nil, map[*writer]bool{}, map[string]bool{}
+	return o.state.claim(ctx)
+}
+
+// Define leaves the work to the commit, which can do it for several tables at once.
+func (o *output) Define(_ context.Context, e *event.TableEvent) error {
+	o.defined = append(o.defined, *e)
+	if head := &o.state.head; e.Op != event.Alter && e.Op != event.End {
+		head.Deletes = slices.DeleteFunc(head.Deletes, func(d deletion) bool { return d.Table == e.Table.Name })
+	}
+	o.state.head.Ledger.Forget(e)
+	return nil
+}
+
+func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
+	if err := each(ctx, o.defined, o.define); err != nil {
+		return err
+	}
+	if err := each(ctx, slices.Collect(maps.Keys(o.writers)), func(ctx context.Context, w *writer) error { return w.finish(ctx) }); err != nil {
+		return err
+	}
+	if err := o.refresh(ctx, slices.Collect(maps.Keys(o.stale))...); err != nil {
+		return err
+	}
+	o.defined = nil
+	clear(o.writers)
+	clear(o.stale)
+	return o.state.commit(ctx, entries)
+}
+
+// each does work for every item, several at once.
+func each[T any](ctx context.Context, items []T, work func(context.Context, T) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(requestsAtOnce)
+	for _, item := range items {
+		group.Go(func() error { return work(ctx, item) })
+	}
+	return group.Wait()
+}
+
+// refresh lets searches see what has been written.
+func (t *Target) refresh(ctx context.Context, indexes ...string) error {
+	// A request's first line may have 4 kB, and an escaped name 700 bytes.
+	return each(ctx, slices.Collect(slices.Chunk(indexes, 5)), func(ctx context.Context, names []string) error {
+		var reply struct {
+			Shards shards `json:"_shards"`
+		}
+		if err := t.call(ctx, http.MethodPost, "/"+inPath(names...)+"/_refresh", nil, into(&reply)); err != nil {
+			return err
+		}
+		return reply.Shards.check()
+	})
+}

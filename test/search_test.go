@@ -1,0 +1,279 @@
+//go:build outside
+
+package e2e
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"lockstep/internal/pg"
+	"lockstep/internal/searchlab"
+	"lockstep/internal/sink/event"
+	"lockstep/internal/sink/search"
+)
+
+// Read returns a table's current rows.
+func (s *Search) Read(table Shape) (rows []Row) {
+	for _, document := range s.Documents(table.Schema + "." + table.Name) {
+		rows = append(rows, fromJSON(s.t, table, document))
+	}
+	return rows
+}
+
+func (s *Search) count(table, query string) int {
+	s.t.Helper()
+	var reply struct{ Count int }
+	must(s.t, json.Unmarshal(s.Must(http.MethodPost, "/"+s.Prefix+"."+table+"/_count", `{"query":`+query+`}`), &reply))
+	return reply.Count
+}
+
+// template applies to a table's indexes until the test ends.
+func (s *Search) template(table, content string) {
+	s.Must(http.MethodPut, "/_index_template/"+s.Prefix+table, fmt.Sprintf(`{"index_patterns":["lockstep.%s.public.%s.*"],"template":%s}`, s.Prefix, table, content))
+}
+
+// through returns the URL of the target behind a proxy, which hands each bulk request to a function.
+func (s *Search) through(bulk func(w http.ResponseWriter, body []byte, pass func())) string {
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.Address})
+	proxy.ErrorHandler = func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) }
+	server := httptest.NewServer(http.StripPrefix("/behind/proxy", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if user, password, _ := r.BasicAuth(); user != "lockstep" || password != "not-for-show" {
+			w.WriteHeader(http.StatusUnauthorized)
+			return
+		}
+		body, _ := io.ReadAll(r.Body)
+		if r.Body = io.NopCloser(bytes.NewReader(body)); r.URL.Path == "/_bulk" {
+			bulk(w, body, func() { proxy.ServeHTTP(w, r) })
+		} else {
+			proxy.ServeHTTP(w, r)
+		}
+	})))
+	s.t.Cleanup(server.Close)
+	return "opensearch+http://lockstep:not-for-show@" + server.Listener.Addr().String() + "/behind/proxy/" + s.Prefix
+}
+
+func (s *Search) same(source *Database) {
+	s.t.Helper()
+	for _, table := range Shapes(source) {
+		if difference := Difference(source, table, s.Read(table)); difference != "" {
+			s.t.Fatalf("%s differs:\n%s", table.Name, difference)
+		}
+	}
+}
+
+func TestOutsideContractOpenSearch(t *testing.T) {
+	t.Parallel()
+	Contract(t, func(t *testing.T) Target {
+		s := NewSearch(t)
+		gate := NewGate(t, s.Address)
+		return Target{URL: "opensearch+http://" + gate.Address + "/" + s.Prefix, Read: s.Read, Down: gate.Down, Up: gate.Up}
+	})
+}
+
+func TestOutsideSearchDocuments(t *testing.T) {
+	t.Parallel()
+	s := NewSearch(t)
+	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: "elasticsearch" + strings.TrimPrefix(s.URL(), "opensearch")})
+	var wide []string
+	for i := range 600 {
+		wide = append(wide, fmt.Sprintf("c%d text", i))
+	}
+	p.Source.SQL(`CREATE TABLE things (id text PRIMARY KEY, title text, sku text, price numeric, at timestamptz, attributes jsonb, notes json, flags bool[], blobs bytea[], secret text);
+		INSERT INTO things VALUES ('a/b c+?', 'Red running shoes', 'AB-1', 9.90, '2024-05-01 10:00:00.123456+02', '{"size": 42}', '{"k": 1, "k": 2}', '{t,f}', '{"\\x01"}', 'old'),
+			('', 'Blue shoes', 'AB-2', 'NaN', 'infinity', '{"size": 40}', 'null', '{{t},{f}}', '[2:2]={"\\x01"}', 'old');
+		INSERT INTO things (id, sku) VALUES (repeat('k', 600), repeat('é', 100)), (repeat('k', 601), NULL), ('~', NULL);
+		CREATE TABLE "User" (a text, b text, "_id" int, "x.y" int, x int, " " int, PRIMARY KEY (a, b));
+		INSERT INTO "User" VALUES ('a,b', 'c', 1, 2, 3, 4), ('a', 'b,c', 1, 2, 3, 4);
+		CREATE TABLE "user" (id int PRIMARY KEY); CREATE TABLE "odd, *name.é" (id int PRIMARY KEY); INSERT INTO "odd, *name.é" VALUES (1);
+		CREATE TABLE bag (a int, b int, c float8); INSERT INTO bag VALUES (1, 1, '-0'), (1, 2, '-0'), (2, 2, 1e300);
+		CREATE TABLE wide (id int PRIMARY KEY, ` + strings.Join(wide, ", ") + `); INSERT INTO wide (id, c599) VALUES (1, 'last')`)
+	s.template("things", `{"mappings":{"properties":{"sku":{"type":"keyword"},"attributes":{"type":"object"}}}}`)
+
+	s.Must(http.MethodPut, "/"+s.Prefix+".public.user", "")
+	says(t, p.Call("check"), 1, s.Prefix+".public.user is taken", "another prefix")
+	s.Must(http.MethodDelete, "/"+s.Prefix+".public.user", "")
+	p.Start()
+	p.Wait()
+	says(t, p.Call("check", "--name", "second"), 1, "is taken")
+	// The changes after a column is dropped have the same version as the one before.
+	p.Source.SQL(`BEGIN; UPDATE things SET title = 'Green shoes' WHERE id = ''; ALTER TABLE things DROP secret; UPDATE things SET title = 'Grey shoes' WHERE id = '';
+		DELETE FROM things WHERE id = repeat('k', 601);
+		ALTER TABLE bag DROP b, ADD d int; DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag WHERE a = 1) OR a = 2; COMMIT`)
+	p.Wait()
+
+	for query, want := range map[string]int{
+		`{"match_all":{}}`: 4, `{"match":{"title":"shoes"}}`: 2, `{"term":{"title.keyword":"Grey shoes"}}`: 1, `{"term":{"sku":"AB-1"}}`: 1,
+		`{"range":{"price":{"gt":9.5,"lt":10}}}`: 1, `{"range":{"at":{"gte":"2024-05-01T08:00:00Z","lt":"2024-05-01T08:00:01Z"}}}`: 1,
+		`{"term":{"_ignored":"price"}}`: 1, `{"range":{"attributes.size":{"gt":41}}}`: 1, `{"term":{"flags":true}}`: 1,
+		`{"ids":{"values":["a/b c+?"]}}`: 1, `{"exists":{"field":"secret"}}`: 0,
+	} {
+		if got := s.count("public.things", query); got != want {
+			t.Errorf("%s finds %d, want %d", query, got, want)
+		}
+	}
+	for table, want := range map[string]string{
+		"User":                 `{"a,b\\,c":{"%20":4,"%5Fid":1,"a":"a","b":"b,c","x":3,"x%2Ey":2},"a\\,b,c":{"%20":4,"%5Fid":1,"a":"a,b","b":"c","x":3,"x%2Ey":2}}`,
+		"user":                 `{}`,
+		"odd~2c~20~2aname~2eé": `{"1":{"id":1}}`,
+	} {
+		if got, _ := json.Marshal(s.Documents("public." + table)); string(got) != want {
+			t.Errorf("%s has %s, want %s", table, got, want)
+		}
+	}
+	if got := s.Documents("public.things")["a/b c+?"]; got["price"] != "9.90" || got["notes"] != `{"k": 1, "k": 2}` || got["at"] != "2024-05-01T08:00:00.123456Z" {
+		t.Errorf("a document is %v", got)
+	}
+	if bag := slices.Collect(maps.Values(s.Documents("public.bag"))); len(bag) != 1 || bag[0]["b"] != nil || bag[0]["c"] != json.Number("-0.0") {
+		t.Errorf("bag has %v", bag)
+	}
+	if s.count("public.wide", `{"match":{"c599":"last"}}`) != 1 || p.Recopies() != 0 {
+		t.Error("a wide table was not indexed, or a table was copied again")
+	}
+}
+
+func TestOutsideSearchRebuilds(t *testing.T) {
+	t.Parallel()
+	s := NewSearch(t)
+	var busy, rebuilding, looked atomic.Bool
+	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: s.through(func(w http.ResponseWriter, body []byte, pass func()) {
+		switch {
+		case len(body) > 10_000:
+			w.WriteHeader(http.StatusRequestEntityTooLarge)
+		case busy.CompareAndSwap(true, false):
+			w.WriteHeader(http.StatusTooManyRequests)
+		default:
+			if pass(); rebuilding.Load() {
+				_, _ = s.Call(t.Context(), http.MethodPost, "/lockstep."+s.Prefix+".*/_refresh", "")
+				reply, err := s.Call(t.Context(), http.MethodGet, "/"+s.Prefix+".*/_count?filter_path=count&q=code:*", "")
+				if looked.Store(true); string(reply) != `{"count":201}` {
+					t.Errorf("during a rebuild a search finds %s: %v", reply, err)
+				}
+			}
+		}
+	})})
+	p.Source.SQL(`CREATE TABLE items (id int PRIMARY KEY, code text); INSERT INTO items SELECT g, g FROM generate_series(1, 200) g;
+		CREATE TABLE other (id int PRIMARY KEY)`)
+	s.template("items", `{"mappings":{"properties":{"code":{"type":"integer"}}}}`)
+	busy.Store(true)
+	run := p.Start()
+	p.Wait()
+	s.same(p.Source)
+
+	// A full disk has the server answer 429 to one index's items, and take the other's.
+	s.Must(http.MethodPut, "/"+s.Prefix+".public.items/_settings", `{"index.blocks.read_only_allow_delete":true}`)
+	p.Source.SQL("BEGIN; INSERT INTO items VALUES (201, 201); INSERT INTO other VALUES (1); COMMIT")
+	Eventually(t, "the items are refused", func() bool { return strings.Contains(run.Log(), "the cluster is busy") })
+	s.Must(http.MethodPut, "/"+s.Prefix+".public.items/_settings", `{"index.blocks.read_only_allow_delete":null}`)
+	p.Wait()
+	s.same(p.Source)
+	if strings.Contains(run.Log(), "trying again") {
+		t.Errorf("a busy cluster had the pipeline start again:\n%s", run.Log())
+	}
+
+	p.Source.SQL("INSERT INTO items VALUES (777, 'words'), (778, 'more words')")
+	says(t, run.Exit(), 1, "public.items", "_id = 777", "failed to parse field [code]", "lockstep resync")
+	s.template("items", `{"mappings":{"properties":{"code":{"type":"keyword"}}}}`)
+	s.Must(http.MethodPost, "/_aliases", fmt.Sprintf(`{"actions":[{"add":{"index":"lockstep.%[1]s.public.items.*","alias":"%[1]s-mine","filter":{"term":{"id":777}}}}]}`, s.Prefix))
+	rebuilding.Store(true)
+	p.Must("resync", "--table", "items", "--yes")
+	rebuilding.Store(false)
+	if mine := s.Must(http.MethodGet, "/"+s.Prefix+"-mine/_count?filter_path=count", ""); string(mine) != `{"count":1}` || !looked.Load() {
+		t.Errorf("after a rebuild the user's own alias finds %s", mine)
+	}
+	s.same(p.Source)
+
+	s.Must(http.MethodDelete, "/lockstep."+s.Prefix+".public.other.*", "")
+	p.Source.SQL("INSERT INTO other VALUES (2)")
+	says(t, p.Call("run"), 1, "public.other", "the index has been deleted")
+	p.Must("resync", "--table", "other", "--yes")
+	s.same(p.Source)
+
+	wrong := p.Call("check", "--target", strings.Replace(p.Target.URL, "not-for-show", "not-for-show-either", 1))
+	if wrong.Code == 0 || !wrong.Says("LOCKSTEP_SEARCH_PASSWORD") || wrong.Says("not-for-show") || strings.Contains(run.Log(), "not-for-show") {
+		t.Errorf("with a wrong password: %s", wrong)
+	}
+	p.Must("drop", "--yes")
+	if left := s.Must(http.MethodGet, "/_cat/indices/lockstep*."+s.Prefix+".*?h=index", ""); bytes.Count(left, []byte("\n")) != 2 {
+		t.Errorf("two tables have left these indexes:\n%s", left)
+	}
+}
+
+// The server forgets deletes at once here, and nothing is committed before the process dies.
+func TestOutsideSearchReplay(t *testing.T) {
+	t.Parallel()
+	s := NewSearch(t)
+	present := func(id string) bool {
+		_, err := s.Call(t.Context(), http.MethodGet, "/"+s.Prefix+".public.docs/_doc/"+id, "")
+		return !errors.Is(err, searchlab.ErrNotFound)
+	}
+	var deleted, kept atomic.Bool
+	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: s.through(func(_ http.ResponseWriter, body []byte, pass func()) {
+		kept.CompareAndSwap(false, bytes.Contains(body, []byte(`{"id":1,"n":1,"body":"xxxx`)))
+		if pass(); deleted.Load() && present("1") {
+			t.Error("a deleted row has come back")
+		}
+	}) + "?interval=1h"})
+	p.Source.SQL(`CREATE TABLE docs (id int PRIMARY KEY, n int, body text); ALTER TABLE docs ALTER body SET STORAGE EXTERNAL;
+		INSERT INTO docs VALUES (1, 0, repeat('x', 3000)), (2, 0, NULL);
+		CREATE TABLE bag (a int); INSERT INTO bag VALUES (1), (1), (1)`)
+	s.template("docs", `{"settings":{"index.gc_deletes":"0s"}}`)
+	p.Must("run", "--until", "caught-up")
+	// Enough rows lie between for the update to be sent before the delete is seen, and follow for that to be sent too.
+	p.Source.SQL(`BEGIN; UPDATE docs SET n = 1 WHERE id = 1; INSERT INTO bag VALUES (1); INSERT INTO docs SELECT generate_series(10, 10100);
+		DELETE FROM docs WHERE id <= 2; DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag); INSERT INTO docs SELECT generate_series(10101, 20100);
+		INSERT INTO docs VALUES (2, 2, 'anew'); COMMIT`)
+	position := p.Status().Position
+	run := p.Start()
+	Eventually(t, "the row is deleted", func() bool { return !present("1") })
+	run.Kill()
+	if deleted.Store(true); p.Status().Position != position || !kept.Load() {
+		t.Fatalf("the position has moved, or the update lost its large value (kept: %t)", kept.Load())
+	}
+	p.Must("run", "--until", "caught-up")
+	s.same(p.Source)
+}
+
+func TestOutsideSearchLanes(t *testing.T) {
+	t.Parallel()
+	target, err := search.Parse(NewSearch(t).URL())
+	must(t, err)
+	open := func(lane int) event.Output {
+		out, err := target.Open("default", lane)
+		must(t, err)
+		return out
+	}
+	first, other, reader, want := open(0), open(1), open(0), event.Entries{}
+	for _, out := range []event.Output{first, other} {
+		_, err = out.Claim(t.Context())
+		must(t, err)
+	}
+	for round := range 8 { // enough for the entries to move from the head to the base, more than once
+		entries := map[string][]byte{fmt.Sprint("table/", round-3): nil, fmt.Sprint("table/", round): fmt.Appendf(nil, `{"a.b":"<%09000d>"}`, round)}
+		must(t, first.Commit(t.Context(), entries))
+		got, err := reader.Read(t.Context())
+		if must(t, err); !maps.EqualFunc(got, want.With(entries).Map(), bytes.Equal) {
+			t.Fatalf("after commit %d the entries are %v", round, slices.Sorted(maps.Keys(got)))
+		}
+	}
+	got, err := open(0).Claim(t.Context())
+	if must(t, err); !maps.EqualFunc(got, want.Map(), bytes.Equal) {
+		t.Errorf("a successor finds the entries %v", slices.Sorted(maps.Keys(got)))
+	}
+	if err := first.Commit(t.Context(), nil); !errors.Is(err, pg.ErrRetry) {
+		t.Errorf("a lane that was taken over commits with %v", err)
+	}
+	must(t, reader.Drop(t.Context()))
+	must(t, other.Commit(t.Context(), nil))
+}
