@@ -5,10 +5,14 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka bench-targets clean
+.PHONY: build dist test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka bench-targets clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
+
+# For example: make dist PLATFORMS=linux/amd64
+dist:
+	VERSION='$(VERSION)' scripts/dist $(PLATFORMS)
 
 # Go's test cache cannot see that the binary or the servers changed, hence -count=1.
 # For example: make test TESTFLAGS='-run TestCases/inheritance -v'
@@ -18,7 +22,7 @@ test:
 
 # Tests against other people's programs, which it installs.
 test-outside:
-	$(with_postgres) scripts/tool pglogical >/dev/null && scripts/kafka >/dev/null && \
+	$(with_postgres) scripts/tool pglogical >/dev/null && scripts/kafka >/dev/null && scripts/kafka registry >/dev/null && scripts/kafka postgis >/dev/null && \
 		CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
 		PATH="$$PATH:$${CHROMIUM%/*}:$${PROMTOOL%/*}" go test -count=1 -timeout 15m -tags outside ./test -run '^TestOutside' $(TESTFLAGS)
 
@@ -60,4 +64,4 @@ bench-targets: build
 	$(with_postgres) go run ./bench/targets $(BENCHFLAGS)
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

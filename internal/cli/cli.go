@@ -103,7 +103,7 @@ Exit status: 0 done, or yes; 1 no; 2 bad usage, or no answer could be had.`,
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
 	root.AddCommand(demoCommand(), checkCommand(), runCommand(), waitCommand(), statusCommand(), verifyCommand(), sequencesCommand(),
-		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand(), doctorCommand(), slotsCommand(), serveCommand(), schemaCommand())
+		switchCommand(false), switchCommand(true), resyncCommand(), skipCommand(), dropCommand(), doctorCommand(), slotsCommand(), serveCommand(), schemaCommand(), manualCommand())
 	return root
 }
 
