@@ -1,0 +1,90 @@
+package snowflake
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"lockstep/internal/change"
+	"lockstep/internal/sink/event"
+)
+
+// Check implements event.Checker.
+func (o *output) Check(ctx context.Context, tables []*event.Table, _ bool) (stops []change.Stop, err error) {
+	c, err := o.survey(ctx)
+	for i := 0; err == nil && i < len(tables); i++ {
+		var stop *change.Stop
+		if stop, err = o.admit(ctx, c, tables[i]); stop != nil {
+			stops = append(stops, *stop)
+		}
+	}
+	return stops, err
+}
+
+// catalog is what the database holds.
+type catalog struct {
+	schemas map[string]bool
+	tables  map[change.Name]bool
+	owners  map[change.Name]owner
+}
+
+type owner struct{ pipeline, source string }
+
+func (o *output) survey(ctx context.Context) (*catalog, error) {
+	c := &catalog{schemas: map[string]bool{}, tables: map[change.Name]bool{}, owners: map[change.Name]owner{}}
+	rows, err := o.list(ctx, "SELECT TABLE_SCHEMA, TABLE_NAME FROM INFORMATION_SCHEMA.TABLES")
+	if err != nil {
+		return nil, err
+	}
+	for _, row := range rows {
+		c.schemas[row[0]], c.tables[change.Name{Schema: row[0], Name: row[1]}] = true, true
+	}
+	if rows, err = o.list(ctx, "SELECT SCHEMA_NAME, TABLE_NAME, PIPELINE, SOURCE_TABLE FROM "+owners); errors.Is(err, errMissing) {
+		return c, nil
+	}
+	for _, row := range rows {
+		c.owners[change.Name{Schema: row[0], Name: row[1]}] = owner{row[2], row[3]}
+	}
+	return c, err
+}
+
+// admit notes a table as the pipeline's in the catalog, or says why it cannot be written.
+func (o *output) admit(ctx context.Context, c *catalog, t *event.Table) (*change.Stop, error) {
+	name, source := o.visible(t), t.String()
+	stop := &change.Stop{Table: source, Remedy: "rename it on the source, or leave it out with --exclude-table"}
+	var names []string
+	for _, retired := range t.Retired {
+		names = append(names, change.Quote(fold(retired)))
+	}
+	for _, column := range o.columns(t) {
+		if slices.Contains(names, column.name) {
+			stop.Cause, stop.Remedy = "two of its columns would be named "+column.name+" in Snowflake", "rename one on the source, or leave it out with --exclude-column"
+			return stop, nil
+		}
+		names = append(names, column.name)
+	}
+	switch holder, held := c.owners[name]; {
+	case len(t.Columns) == 0:
+		stop.Cause, stop.Remedy = "a table in Snowflake needs a column", "add one on the source, or leave the table out with --exclude-table"
+	case name.Schema == ownSchema || name.Schema == "INFORMATION_SCHEMA":
+		stop.Cause = "the schema " + name.Schema + " is reserved in the target"
+	case held && holder.pipeline != o.pipeline:
+		stop.Cause, stop.Remedy = fmt.Sprintf("the pipeline %s writes %s", holder.pipeline, name.Quoted()), "give another database or schema in the target's URL, or lockstep drop that pipeline"
+	case held && holder.source != source:
+		stop.Cause = fmt.Sprintf("it would be %s in Snowflake, and so would %s", name.Quoted(), holder.source)
+	case !held && c.tables[name]:
+		rows, err := o.list(ctx, "SELECT 1 FROM "+name.Quoted()+" LIMIT 1")
+		if err != nil {
+			return nil, err
+		}
+		if len(rows) > 0 {
+			stop.Cause, stop.Remedy = name.Quoted()+" in Snowflake has rows that this pipeline did not write", "empty, rename or drop that table, or give another database or schema in the target's URL"
+		}
+	}
+	if stop.Cause != "" {
+		return stop, nil
+	}
+	c.owners[name] = owner{o.pipeline, source}
+	return nil, nil
+}
