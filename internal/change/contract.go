@@ -25,7 +25,10 @@ type Snapshot struct {
 	Missed   []*SchemaChange // after a Restart: those that the sink has not seen, in order
 	// Altered reports whether the schema has changed since, in a way that could mislead a reader of the catalog.
 	Altered func(context.Context) (bool, error)
-	Close   func()
+	// Select, if set, has to be called before a Load. It makes Tables and Missed as they are to arrive, given the
+	// tables that the sink has by then.
+	Select func(ctx context.Context, known []*Table) error
+	Close  func()
 }
 
 // Request says what to stream.
@@ -61,6 +64,24 @@ type Sink interface {
 	Load(ctx context.Context, snapshot *Snapshot) error
 	// Behind reports whether some table needs a Load. Apply leaves out the changes to such a table.
 	Behind() bool
+}
+
+// Overlapper is a Sink that can go on applying changes during the slow part of a Load.
+type Overlapper interface {
+	// Prepare starts a Load, at the snapshot's position.
+	Prepare(ctx context.Context, snapshot *Snapshot) (Loading, error)
+}
+
+// Loading is a Load in steps.
+type Loading interface {
+	// Fill brings the tables to the snapshot. Another goroutine may use the sink meanwhile, for all but schema changes.
+	Fill(ctx context.Context) error
+	// Tables returns those that it has filled.
+	Tables() []*Table
+	// CatchUp is Apply for those tables, from the snapshot's position up to the sink's.
+	CatchUp(ctx context.Context, batch *Batch) error
+	Finish(ctx context.Context) error
+	Close()
 }
 
 // State is where a sink stands.

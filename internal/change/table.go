@@ -37,7 +37,16 @@ type Table struct {
 	Filter    string `json:"filter,omitempty"`
 	// Root is set for a partition whose changes someone else's publication sends as that table's.
 	Root *Table `json:"root,omitempty"`
+	// Parents are the tables that it inherits from, however far up, other than as a partition.
+	Parents []Name `json:"parents,omitempty"`
+	// Parts are the names of its indexes and of the sequences that it owns.
+	Parts []string `json:"parts,omitempty"`
+	// View is set if the selection makes it differ from the source's table. The other fields are as it is to arrive.
+	View *View `json:"view,omitempty"`
 }
+
+// LongestName is how many bytes an identifier may have.
+const LongestName = 63
 
 // Name is a schema-qualified name.
 type Name struct {
@@ -59,6 +68,8 @@ type Column struct {
 	Identity  string  `json:"identity,omitempty"`  // "a" always, "d" by default
 	Missing   *string `json:"missing,omitempty"`   // its value in rows older than itself
 	Version   string  `json:"version"`             // changes whenever the column is altered
+	// Private is set, in a View's source, if the column is masked or left out. Default and Missing are then withheld.
+	Private bool `json:"private,omitempty"`
 }
 
 // BuiltIn reports whether the column's type is PostgreSQL's own, and so has the same TypeID on every server.
@@ -68,7 +79,7 @@ func (c Column) BuiltIn() bool { return c.TypeID < 10000 }
 func (n Name) Quoted() string { return Quote(n.Schema) + "." + Quote(n.Name) }
 
 // String returns the name for people, with quotes only where they are needed to read it.
-func (n Name) String() string { return readable(n.Schema) + "." + readable(n.Name) }
+func (n Name) String() string { return Readable(n.Schema) + "." + Readable(n.Name) }
 
 // Published reports whether the table's changes are in the stream.
 func (t *Table) Published() bool { return t.Listing != 0 }
@@ -125,14 +136,20 @@ func (t *Table) RewrittenSince(earlier *Table) bool {
 // Matches reports whether the definitions that can be followed without recorded DDL are the same in both.
 func (t *Table) Matches(other *Table) bool {
 	return t.SameLayout(other) && !t.RewrittenSince(other) && slices.EqualFunc(t.Columns, other.Columns, func(a, b Column) bool {
-		return a.NotNull == b.NotNull && a.Default == b.Default
+		return a.NotNull == b.NotNull && (a.Default == b.Default || a.Private || b.Private)
 	})
+}
+
+// ParentsFirst orders tables so that each comes after those that it is a partition of, or inherits from.
+func ParentsFirst(a, b *Table) int {
+	return len(a.Ancestors) + len(a.Parents) - len(b.Ancestors) - len(b.Parents)
 }
 
 // Quote returns an identifier as SQL.
 func Quote(identifier string) string { return `"` + strings.ReplaceAll(identifier, `"`, `""`) + `"` }
 
-func readable(identifier string) string {
+// Readable returns an identifier for people.
+func Readable(identifier string) string {
 	if strings.Trim(identifier, "abcdefghijklmnopqrstuvwxyz0123456789_") == "" {
 		return identifier
 	}

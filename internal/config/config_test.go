@@ -32,6 +32,10 @@ func load(t *testing.T, content string, args ...string) (Config, error) {
 	return Load(flags)
 }
 
+// emptied is what a file that has a selection says of the lists that it does not name.
+var emptied = Selection{Tables: []string{}, ExcludeTables: []string{}, Sequences: []string{}, ExcludeSequences: []string{}, Filters: []Filter{},
+	ExcludeColumns: []Columns{}, IncludeColumns: []Columns{}, Masks: []Mask{}, Skips: []Skip{}, SchemaRenames: []Rename{}, TableRenames: []Rename{}}
+
 func TestPrecedence(t *testing.T) {
 	t.Setenv("LOCKSTEP_WORKERS", "6")
 	t.Setenv("LOCKSTEP_COPY_RATE", "2MB")
@@ -39,7 +43,7 @@ func TestPrecedence(t *testing.T) {
 		"--workers=7", "--table=c,d", `--table="E"`)
 	want := Config{
 		Source: "postgres://app:hunter2@old/shop", Target: "postgres://new/shop", Name: "default",
-		Selection: Selection{Tables: []string{"c,d", `"E"`}},
+		Selection: emptied.Edited(Selection{Tables: []string{"c,d", `"E"`}}),
 		Workers:   7, CopyRate: 2 << 20, WALBudget: 1 << 30, MaxPause: 10 * time.Second, SpoolLimit: 100 << 30,
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
@@ -64,10 +68,10 @@ max_pause: 500 ms
 `
 	want := Config{
 		Source: "postgres://app:hunter2@old/shop", Target: "postgres://new/shop", Name: "007",
-		Selection: Selection{
+		Selection: emptied.Edited(Selection{
 			Tables: []string{"sales.*", `"Größe"`}, ExcludeTables: []string{"sales.log"},
 			Roles: map[string]string{"old": "new"},
-		},
+		}),
 		Workers: 4, BeforeFence: "echo one\necho two", MaxPause: 500 * time.Millisecond, SpoolLimit: 100 << 30,
 	}
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(file)

@@ -1,10 +1,12 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -29,7 +31,19 @@ func readFile(path string) (map[string][]input, error) {
 	if err != nil {
 		return nil, err
 	}
-	return file.given(entries)
+	given, err := file.given(entries)
+	if err != nil {
+		return nil, err
+	}
+	// A file that has a part of a selection has all of it, so deleting a line is an edit too.
+	if slices.ContainsFunc(settings, func(s setting) bool { _, named := given[s.name]; return named && s.selects }) {
+		for _, s := range settings {
+			if s.selects && len(given[s.name]) == 0 {
+				given[s.name] = []input{{where: path}}
+			}
+		}
+	}
+	return given, nil
 }
 
 func (f yamlFile) given(entries []*ast.MappingValueNode) (map[string][]input, error) {
@@ -109,7 +123,10 @@ func (f yamlFile) inputs(s setting, key string, value ast.Node) ([]input, error)
 			for _, pair := range mapping.Values {
 				left, _ := scalar(pair.Key) // a side that is no scalar is empty, which the setting refuses
 				right, _ := scalar(pair.Value)
-				inputs = append(inputs, input{left + "=" + right, f.at(pair.Key) + ": " + key})
+				if _, null := pair.Value.(*ast.NullNode); null && s.name == "mask" {
+					right = "null"
+				}
+				inputs = append(inputs, input{left + cmp.Or(s.joint, "=") + right, f.at(pair.Key) + ": " + key})
 			}
 			continue
 		}

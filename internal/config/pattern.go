@@ -39,13 +39,15 @@ func checkPattern(pattern string) error {
 }
 
 // cutAtDot splits a pattern at its first dot outside quotes.
-func cutAtDot(pattern string) (before, after string, found bool) {
+func cutAtDot(pattern string) (before, after string, found bool) { return cutAt(pattern, '.') }
+
+func cutAt(pattern string, separator byte) (before, after string, found bool) {
 	quoted := false
 	for i := range len(pattern) {
 		switch {
 		case pattern[i] == '"':
 			quoted = !quoted
-		case pattern[i] == '.' && !quoted:
+		case pattern[i] == separator && !quoted:
 			return pattern[:i], pattern[i+1:], true
 		}
 	}

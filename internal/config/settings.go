@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -18,13 +19,15 @@ type setting struct {
 	list     bool
 	toggle   bool                        // its flag needs no value
 	pairs    bool                        // its items are key=value, so YAML may give a mapping
+	joint    string                      // what joins a key to its value, if not =
+	selects  bool                        // it is one of the lists in a Selection
 	set      func(*Config, string) error // called once for each item of a list
 }
 
 func (s setting) key() string      { return strings.ReplaceAll(s.name, "-", "_") }
 func (s setting) variable() string { return "LOCKSTEP_" + strings.ToUpper(s.key()) }
 
-var settings = append([]setting{
+var settings = slices.Concat([]setting{
 	{
 		name: "source", required: true,
 		usage: "`URL` of the database to read from (or LOCKSTEP_SOURCE)",
@@ -44,26 +47,6 @@ var settings = append([]setting{
 		name: "name", fallback: "default",
 		usage: "`NAME` that tells two pipelines between the same ends apart",
 		set:   setName,
-	},
-	{
-		name: "table", list: true,
-		usage: "take only tables that match `PATTERN`, such as 'sales.*' (repeatable)",
-		set:   func(c *Config, text string) error { return addPattern(&c.Tables, text) },
-	},
-	{
-		name: "exclude-table", list: true,
-		usage: "leave out tables that match `PATTERN` (repeatable)",
-		set:   func(c *Config, text string) error { return addPattern(&c.ExcludeTables, text) },
-	},
-	{
-		name: "sequence", list: true,
-		usage: "take only sequences that match `PATTERN` (repeatable)",
-		set:   func(c *Config, text string) error { return addPattern(&c.Sequences, text) },
-	},
-	{
-		name: "exclude-sequence", list: true,
-		usage: "leave out sequences that match `PATTERN` (repeatable)",
-		set:   func(c *Config, text string) error { return addPattern(&c.ExcludeSequences, text) },
 	},
 	{
 		name: "map-role", list: true, pairs: true,
@@ -118,7 +101,7 @@ var settings = append([]setting{
 	{
 		name: "subscribers-ready", fallback: "false", toggle: true,
 		usage: "the source's other subscribers have been given the tables that 'lockstep schema' prints",
-		set:   setSubscribersReady,
+		set:   func(c *Config, text string) error { return setToggle(&c.SubscribersReady, text) },
 	},
 	{
 		name:  "subscription",
@@ -154,7 +137,7 @@ var settings = append([]setting{
 		usage: "post alerts to `URL` when they fire and resolve (or LOCKSTEP_ALERT_WEBHOOK)",
 		set:   setWebhook,
 	},
-}, append(conflictSettings, sendingSettings...)...)
+}, selectionSettings, conflictSettings, sendingSettings)
 
 var plainWord = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,63}$`)
 
@@ -166,8 +149,8 @@ func setName(c *Config, text string) error {
 	return nil
 }
 
-func setSubscribersReady(c *Config, text string) (err error) {
-	if c.SubscribersReady, err = strconv.ParseBool(text); err != nil {
+func setToggle(toggle *bool, text string) (err error) {
+	if *toggle, err = strconv.ParseBool(text); err != nil {
 		return errors.New("must be true or false")
 	}
 	return nil
@@ -178,14 +161,6 @@ func setWebhook(c *Config, text string) error {
 		return errors.New("must be an http:// or https:// URL")
 	}
 	c.AlertWebhook = text
-	return nil
-}
-
-func addPattern(patterns *[]string, text string) error {
-	if err := checkPattern(text); err != nil {
-		return err
-	}
-	*patterns = append(*patterns, text)
 	return nil
 }
 

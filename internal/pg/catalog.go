@@ -15,7 +15,7 @@ var ShapeSQL string
 // UsersSQL is a condition on the pg_class row c: it is the user's own, and not temporary. What an extension
 // made is the extension's, unless it is marked as configuration.
 const UsersSQL = `(c.relpersistence <> 't' AND c.oid >= 16384
-	AND c.relnamespace NOT IN (SELECT oid FROM pg_namespace WHERE nspname IN ('lockstep', 'information_schema') OR nspname ^@ 'pg_')
+	AND c.relnamespace NOT IN (SELECT oid FROM pg_namespace WHERE nspname IN ('lockstep', 'lockstep_relay', 'information_schema') OR nspname ^@ 'pg_')
 	AND c.oid NOT IN (SELECT objid FROM pg_extension e JOIN pg_depend ON refobjid = e.oid
 		WHERE refclassid = 'pg_extension'::regclass AND classid = 'pg_class'::regclass AND deptype = 'e'
 		AND objid <> ALL (coalesce(extconfig, '{}'))))`

@@ -29,6 +29,15 @@ jsonb_strip_nulls(jsonb_build_object(
     SELECT jsonb_agg(jsonb_build_object('schema', nspname, 'name', p.relname))
     FROM pg_partition_ancestors(c.oid) JOIN pg_class p ON p.oid = relid JOIN pg_namespace n ON n.oid = p.relnamespace
     WHERE relid <> c.oid) END,
+  'parents', CASE WHEN NOT c.relispartition THEN (
+    WITH RECURSIVE parents(id) AS (SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid
+      UNION SELECT unnest(ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = id)) FROM parents)
+    SELECT jsonb_agg((SELECT jsonb_build_object('schema', (SELECT nspname FROM pg_namespace WHERE oid = p.relnamespace), 'name', p.relname)
+                      FROM pg_class p WHERE p.oid = id)) FROM parents) END,
+  'parts', (
+    SELECT jsonb_agg(relname ORDER BY relname) FROM pg_class p WHERE relkind IN ('i', 'I', 'S') AND p.oid = ANY (ARRAY(
+      SELECT indexrelid FROM pg_index WHERE indrelid = c.oid UNION ALL
+      SELECT objid FROM pg_depend WHERE (refclassid, refobjid, classid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i')))),
   'publications', CASE WHEN c.relkind = 'r' AND c.relpersistence = 'p' THEN (
     SELECT jsonb_object_agg(pubname, CASE WHEN puballtables THEN 1 ELSE ( -- 1 for as long as there has been a publication
       SELECT CASE WHEN r.xmin = p.xmin THEN 1 ELSE r.oid::bigint END FROM pg_publication_rel r WHERE prrelid = c.oid AND prpubid = p.oid) END)

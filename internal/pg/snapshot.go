@@ -115,7 +115,7 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 			err = s.begin(ctx, conn, table)
 		}
 		if err == nil {
-			err = work(conn)
+			err = discreet(table, work(conn))
 		}
 		if conn.Run(ctx, "ROLLBACK") == nil {
 			s.mu.Lock()
@@ -133,6 +133,14 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 	}
 }
 
+// discreet leaves out the words of an error that a filter may have put a private value into.
+func discreet(table *change.Table, err error) error {
+	if table == nil || !table.Private() || !table.Filtered() || Code(err) == "" || Transient(err) || Is(err, ClassSyntax) {
+		return err
+	}
+	return &pgconn.PgError{Severity: "ERROR", Code: Code(err), Message: "the filter fails on one of its rows, with SQLSTATE " + Code(err)}
+}
+
 func (s *Snapshot) take(ctx context.Context) (*Conn, error) {
 	s.mu.Lock()
 	if last := len(s.idle) - 1; last >= 0 {
@@ -148,6 +156,7 @@ func (s *Snapshot) take(ctx context.Context) (*Conn, error) {
 func (s *Snapshot) begin(ctx context.Context, conn *Conn, table *change.Table) error {
 	sql := "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT " + Literal(s.Name)
 	if table != nil {
+		table = table.Source()
 		sql += fmt.Sprintf("; LOCK ONLY %s IN ACCESS SHARE MODE; SELECT pg_relation_filenode(%s)", table.Quoted(), Literal(table.Quoted()))
 	}
 	results, err := conn.PgConn().Exec(ctx, sql).ReadAll()

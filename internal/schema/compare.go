@@ -27,6 +27,7 @@ func Compare(source, target Plan) []Difference {
 		case e.optional():
 		case len(there) == 0:
 			problem = "missing on the target"
+		case e.Supplied:
 		case !slices.ContainsFunc(there, e.sameAs):
 			problem = "defined differently on the target"
 		case slices.Contains(ownable, e.Kind) && e.Owner != there[0].Owner:

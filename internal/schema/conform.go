@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"lockstep/internal/change"
+	"lockstep/internal/config"
 	"lockstep/internal/pg"
 )
 
@@ -125,19 +126,22 @@ func Tighten(source, target *change.Table) (statements []string) {
 }
 
 // CopyEnumLabels adds the labels that the target's enums lack. Nothing in the stream announces them.
-func CopyEnumLabels(ctx context.Context, source, target *pg.Conn) error {
+func CopyEnumLabels(ctx context.Context, source, target *pg.Conn, selection config.Selection) error {
 	type label struct {
-		Type, Label string
-		Next        *string
+		Schema, Type, Label string
+		Next                *string
 	}
-	labels, err := pg.Rows[label](ctx, source, `SELECT enumtypid::regtype::text, enumlabel, lead(enumlabel) OVER (PARTITION BY enumtypid ORDER BY enumsortorder)
-		FROM pg_enum ORDER BY enumsortorder DESC`)
+	labels, err := pg.Rows[label](ctx, source, `SELECT nspname, typname, enumlabel, lead(enumlabel) OVER (PARTITION BY enumtypid ORDER BY enumsortorder)
+		FROM pg_enum JOIN pg_type t ON t.oid = enumtypid JOIN pg_namespace n ON n.oid = typnamespace ORDER BY enumsortorder DESC`)
 	if err != nil || len(labels) == 0 {
 		return err
 	}
+	for i := range labels {
+		labels[i].Schema = selection.Schema(labels[i].Schema)
+	}
 	statements, err := pg.Values[string](ctx, target, `SELECT format('ALTER TYPE %s ADD VALUE %L', t.oid::regtype, "Label") || coalesce(' BEFORE ' || quote_literal("Next"), '')
-		FROM ROWS FROM (jsonb_to_recordset($1) AS ("Type" text, "Label" text, "Next" text)) WITH ORDINALITY
-		JOIN pg_type t ON typtype = 'e' AND t.oid::regtype::text = "Type"
+		FROM ROWS FROM (jsonb_to_recordset($1) AS ("Schema" text, "Type" text, "Label" text, "Next" text)) WITH ORDINALITY
+		JOIN pg_type t ON typtype = 'e' AND typname = "Type" JOIN pg_namespace n ON n.oid = typnamespace AND nspname = "Schema"
 		WHERE NOT EXISTS (SELECT FROM pg_enum WHERE enumtypid = t.oid AND enumlabel = "Label") ORDER BY ordinality`, labels)
 	if err != nil {
 		return err

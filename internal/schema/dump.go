@@ -48,6 +48,7 @@ type Entry struct {
 	Method     string
 	Late       bool // made after the rows are in
 	Needs      []Key
+	Supplied   bool // the source has no such object, so any that the target has will do
 }
 
 // Plan is a list of entries in an order in which they can be created.

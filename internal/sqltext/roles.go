@@ -39,17 +39,12 @@ func MapRoles(text string, roles map[string]string) string {
 	if len(roles) == 0 {
 		return text
 	}
-	statements, whole := Split(text, false)
-	if !whole {
-		statements, _ = Split(text, true)
-	}
-	var renames []Replacement
-	for _, s := range statements {
+	return Rewrite(text, func(s Statement) (renames []Replacement) {
 		for _, i := range s.RoleNames() {
 			if mapped, ok := roles[s.At(i).Value]; ok {
 				renames = append(renames, Replacement{s.Token(i), change.Quote(mapped)})
 			}
 		}
-	}
-	return splice(text, 0, renames)
+		return renames
+	})
 }

@@ -170,3 +170,40 @@ func Redact(text string) string {
 	}
 	return s.Edit(secrets...)
 }
+
+// Rewrite returns text after the replacements that edit gives, in order, for each of its statements.
+func Rewrite(text string, edit func(Statement) []Replacement) string {
+	statements, whole := Split(text, false)
+	if !whole {
+		statements, _ = Split(text, true)
+	}
+	var replacements []Replacement
+	for _, s := range statements {
+		replacements = append(replacements, edit(s)...)
+	}
+	return splice(text, 0, replacements)
+}
+
+// HideConstants returns a statement's words and symbols alone, since a constant or a comment may be a private value.
+func HideConstants(text string) string {
+	s := Parse(text)
+	var result strings.Builder
+	for i, token := range s.Tokens {
+		if i > 0 && token.Start > s.At(i-1).End {
+			result.WriteByte(' ')
+		}
+		if token.Kind == String || token.Kind == Number {
+			result.WriteString("'***'")
+		} else {
+			result.WriteString(text[token.Start:token.End])
+		}
+	}
+	return result.String()
+}
+
+// Enclosed reports whether text would stay inside a pair of brackets that was put around it.
+func Enclosed(text string) bool {
+	tokens, whole := Lex("("+text+"\n)", false)
+	return whole && len(tokens) > 2 && tokens[len(tokens)-1].Depth == 0 &&
+		!slices.ContainsFunc(tokens[1:len(tokens)-1], func(t Token) bool { return t.Depth < 1 || t.Is(";") })
+}

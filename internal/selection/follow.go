@@ -1,0 +1,210 @@
+package selection
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/schema"
+	"lockstep/internal/sqltext"
+)
+
+// follow returns a schema change as it is to arrive, and brings the catalog up to date with it.
+func (s *Selector) follow(ctx context.Context, in *change.SchemaChange, known *catalog) (*change.SchemaChange, error) {
+	out := &change.SchemaChange{Tables: slices.Clone(in.Tables)}
+	var statement sqltext.Statement
+	if in.Command != nil {
+		statement = sqltext.Parse(in.Command.Text)
+	}
+	var order []int
+	for i, t := range in.Tables {
+		if t.Before != nil {
+			out.Tables[i].Before = known.byID[t.Before.ID]
+		}
+		if t.After == nil {
+			known.remove(t.Before.ID)
+		} else {
+			order = append(order, i)
+		}
+	}
+	slices.SortStableFunc(order, func(a, b int) int { return change.ParentsFirst(in.Tables[a].After, in.Tables[b].After) })
+	s.problems = nil
+	for _, i := range order {
+		if err := s.followTable(ctx, &out.Tables[i], statement, known); err != nil {
+			return nil, err
+		}
+	}
+	for _, problem := range s.problems {
+		slog.Warn("after a schema change, "+problem.Text+"; what it concerns stays out", "advice", problem.Remedy)
+	}
+	if in.Command == nil {
+		return out, nil
+	}
+	command := *in.Command
+	if out.Command = &command; s.Hides() {
+		command.Text = sqltext.HideConstants(command.Text)
+	}
+	if s.Events && s.Reshapes() {
+		command.Statements, command.Afterwards, command.Index = nil, nil, nil
+	} else if s.Reshapes() {
+		return out, s.translate(ctx, out, known)
+	}
+	return out, nil
+}
+
+func (s *Selector) followTable(ctx context.Context, t *change.TableChange, statement sqltext.Statement, known *catalog) (err error) {
+	b := known.binding(t.After, t.Before)
+	if t.Before == nil && s.Hides() {
+		b.models = modelsOf(statement, known)
+	} else if t.Rewritten && t.Before.Private() {
+		b.tainted = taintedBy(statement, t.Before)
+	}
+	if t.After, err = s.bind(ctx, b); err != nil {
+		return err
+	}
+	for _, c := range t.After.Source().Columns {
+		_, sealed := rulesOf(t.After)[sealedRule]
+		if (sealed || t.After.Masked()) && t.After.Numbered(c.Number) == nil && (t.Before == nil || t.Before.Source().Numbered(c.Number) == nil) {
+			slog.Warn("a new column stays out", "table", b.source, "column", c.Name, "advice", "if it is wanted, give it a --mask, or list it with --include-column")
+		}
+	}
+	if t.Before != nil {
+		reason := t.Before.Lapse()
+		if reason == "" {
+			reason = s.difference(t.Before, t.After, t.Rewritten)
+		}
+		if reason != "" && s.Events {
+			t.Rewritten = true
+		} else if reason != "" {
+			t.After = t.After.Lapsed(reason)
+		}
+	}
+	known.put(t.After)
+	return nil
+}
+
+// modelsOf returns the private tables that a statement fills a new table from, or makes it like.
+func modelsOf(statement sqltext.Statement, known *catalog) (models []*change.Table) {
+	like := false
+	for i, token := range statement.Tokens {
+		like = like || token.Is("like") && token.Depth == 1 && statement.At(i-1).Is("(", ",")
+	}
+	if !like && statement.Starts("create") && !statement.Has("as") {
+		return nil
+	}
+	for _, id := range slices.Sorted(maps.Keys(known.byID)) {
+		if table := known.byID[id]; table.Private() && statement.Mentions(table.Source().Name) {
+			models = append(models, table)
+		}
+	}
+	return models
+}
+
+// taintedBy returns the columns that ALTER TABLE has filled from private ones, with USING.
+func taintedBy(statement sqltext.Statement, table *change.Table) (numbers []int16) {
+	_, actions := subjectOf(statement)
+	for _, action := range actions.List() {
+		c := table.Source().Column(action.Skip("alter").Skip("column").At(0).Value)
+		reads := func(other change.Column) bool {
+			return other.Private && action.From(action.Find("using")).Mentions(other.Name)
+		}
+		if c != nil && !c.Private && action.Starts("alter") && action.Has("using") && slices.ContainsFunc(table.Source().Columns, reads) {
+			numbers = append(numbers, c.Number)
+		}
+	}
+	return numbers
+}
+
+// translate changes a command's statements into those that a PostgreSQL target is to run.
+func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, known *catalog) error {
+	command, tables := out.Command, known.list()
+	var first, last []string // for what is left out of the text
+	for _, t := range out.Tables {
+		if t.Before != nil {
+			tables = append(tables, t.Before)
+		}
+		if t.Before != nil && t.After != nil && !inheritsChange(t, out.Tables) {
+			drops, adds := privateChanges(t.Before, t.After)
+			first, last = append(first, drops...), append(last, adds...)
+		}
+	}
+	path := searchPath(command)
+	e := newEditor(tables, path)
+	edit := func(statements []string) (edited []string) {
+		for _, statement := range statements {
+			if text := e.statement(sqltext.Parse(statement)); text != "" {
+				edited = append(edited, text)
+			} else {
+				slog.Info("left out of a schema change, for the selection", "statement", sqltext.HideConstants(statement))
+			}
+		}
+		return edited
+	}
+	command.Statements, command.Afterwards = edit(command.Statements), edit(command.Afterwards)
+	if command.Index != nil {
+		index := *command.Index
+		if command.Index, index.Definition = &index, e.statement(sqltext.Parse(index.Definition)); index.Definition == "" {
+			command.Index = nil
+		}
+	}
+	if s.Renames() {
+		names, err := s.renamer(ctx)
+		if err != nil {
+			return err
+		}
+		names.knowing(tables).command(out, path)
+	}
+	command.Statements, command.Afterwards = append(first, command.Statements...), append(last, command.Afterwards...)
+	if len(command.Statements) == 0 { // nothing would come afterwards
+		command.Statements, command.Afterwards = last, nil
+	}
+	return nil
+}
+
+// inheritsChange reports whether altering another of the tables alters this one too.
+func inheritsChange(t change.TableChange, all []change.TableChange) bool {
+	parents := family(t.Before.Source())[1:]
+	return len(parents) > 0 && slices.ContainsFunc(all, func(other change.TableChange) bool {
+		return other.Before != nil && slices.Contains(parents, other.Before.Source().FullName())
+	})
+}
+
+// privateChanges returns the statements that make those changes to columns which the user's own must not, to be run
+// before and after that.
+func privateChanges(before, after *change.Table) (first, last []string) {
+	only := func(table *change.Table, columns ...change.Column) *change.Table {
+		return &change.Table{Schema: table.Schema, Name: table.Name, Columns: columns}
+	}
+	for _, c := range after.Source().Columns {
+		was, now := before.Numbered(c.Number), after.Numbered(c.Number)
+		old, wasMasked := before.Mask(c.Number)
+		mask, masked := after.Mask(c.Number)
+		retyped := was != nil && now != nil && (masked || wasMasked) && (was.Type != now.Type || was.Collation != now.Collation)
+		if was != nil && (now == nil || retyped && (old.Type != mask.Type || mask.Width != 0 && (old.Width == 0 || mask.Width < old.Width)) && after.Lapse() != "") {
+			first, was = append(first, schema.Conform(only(before, *was), only(before))...), nil // its values would not convert
+		}
+		switch {
+		case now == nil:
+		case was == nil && (masked || before.Source().Numbered(c.Number) != nil):
+			last = append(last, schema.Conform(only(after), only(after, *now))...)
+		case retyped:
+			renamed := *was
+			renamed.Name = now.Name
+			last = append(last, schema.Conform(only(after, renamed), only(after, *now))...)
+		}
+	}
+	return first, last
+}
+
+// searchPath returns the schemas in which a command looked names up.
+func searchPath(command *change.Command) (path []string) {
+	for _, item := range sqltext.Parse(command.Settings["search_path"]).List() {
+		if name := item.At(0); name.IsName() {
+			path = append(path, strings.Replace(name.Value, "$user", command.Role, 1))
+		}
+	}
+	return path
+}

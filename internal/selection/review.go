@@ -1,0 +1,297 @@
+package selection
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+	"lockstep/internal/sqltext"
+)
+
+// Edit is what it takes to go from one selection to another.
+type Edit struct {
+	Tables   []*change.Table // all that the new one takes, as they are to arrive today
+	Added    []*change.Table
+	Removed  []*change.Table
+	Revised  []Revision
+	Widened  []string // the tables that will get a full replica identity
+	Problems []Problem
+	Warnings []Problem
+}
+
+// Revision is a table that the sink has, and the shape for it to store in place of that.
+type Revision struct {
+	Before, After *change.Table
+	Reason        string // why its rows have to be replaced, if they do
+}
+
+// Review holds the selector's selection against the source's catalog, and against the stored selection and the tables
+// that the sink has by it. For a new pipeline those are zero. It changes nothing.
+func (s *Selector) Review(ctx context.Context, stored config.Selection, known []*change.Table) (edit *Edit, err error) {
+	err = s.DB.Use(ctx, func(conn *pg.Conn) error {
+		r := &review{Selector: s, Edit: &Edit{}, conn: conn, stored: stored}
+		if r.sources, err = conn.Tables(ctx, ""); err != nil {
+			return err
+		}
+		edit = r.Edit
+		if err := r.compare(ctx, known); err != nil {
+			return err
+		}
+		r.checkNames()
+		return r.checkSource(ctx)
+	})
+	return edit, err
+}
+
+type review struct {
+	*Selector
+	*Edit
+	conn    *pg.Conn
+	stored  config.Selection
+	sources []*change.Table
+}
+
+func (r *review) refuse(remedy, format string, args ...any) {
+	r.Problems = append(r.Problems, Problem{Text: fmt.Sprintf(format, args...), Remedy: remedy})
+}
+
+func (r *review) warn(remedy, format string, args ...any) {
+	r.Warnings = append(r.Warnings, Problem{Text: fmt.Sprintf(format, args...), Remedy: remedy})
+}
+
+func (r *review) compare(ctx context.Context, known []*change.Table) (err error) {
+	today := pg.ByID(r.sources)
+	var staying []*change.Table
+	for _, table := range known {
+		source := table.Source()
+		if today[table.ID] != nil {
+			source = today[table.ID]
+		}
+		excludes := func(s config.Selection) bool { return s.ExcludesTable(source.Schema, source.Name) }
+		if !r.Chooses(source) && (r.stored.Chooses(source) || excludes(r.Selection) && !excludes(r.stored)) {
+			r.Edit.Removed = append(r.Edit.Removed, table)
+		} else {
+			staying = append(staying, table)
+		}
+	}
+	before, now := newCatalog(staying), newCatalog(staying)
+	r.problems = nil
+	if r.Edit.Tables, err = r.bindAll(ctx, r.members(r.sources, now), now); err != nil {
+		return err
+	}
+	for _, problem := range r.problems { // what DDL has done to an old rule was said at the time
+		if !slices.Contains(ruleNames(r.stored), problem.rule) {
+			r.Problems = append(r.Problems, problem)
+		}
+	}
+	for _, table := range r.Edit.Tables {
+		if before.byID[table.ID] == nil {
+			r.Added = append(r.Added, table)
+		}
+	}
+	// The stream may have yet to bring DDL that the settings already take for granted. Numbers hold for both shapes.
+	next := newCatalog(staying)
+	slices.SortFunc(staying, func(a, b *change.Table) int { return cmp.Or(change.ParentsFirst(a, b), cmp.Compare(a.ID, b.ID)) })
+	for _, table := range staying {
+		after, err := r.bind(ctx, next.binding(table.Source(), withRules(table, rulesOf(now.byID[table.ID]))))
+		if err != nil {
+			return err
+		}
+		next.put(after)
+		r.revise(table, after, now.byID[table.ID])
+	}
+	return nil
+}
+
+func ruleNames(s config.Selection) (names []string) {
+	for _, m := range s.Masks {
+		names = append(names, columnRule(m.Columns), maskRule(m))
+	}
+	for _, pattern := range s.ExcludeColumns {
+		names = append(names, columnRule(pattern))
+	}
+	return names
+}
+
+func (r *review) revise(before, after, today *change.Table) {
+	reason := r.difference(before, after, false)
+	if reason == "" && before.FullName() == after.FullName() && maps.EqualFunc(rulesOf(before), rulesOf(after), slices.Equal) && before.Lossy() == after.Lossy() &&
+		(!before.Lossy() || before.View.Skips == after.View.Skips) {
+		return
+	}
+	source := today.Source()
+	for _, c := range source.Columns {
+		_, masked := before.Mask(c.Number)
+		was := before.Source().Numbered(c.Number)
+		ruled := slices.ContainsFunc(slices.Collect(maps.Values(rulesOf(today))), func(numbers []int16) bool { return slices.Contains(numbers, c.Number) })
+		hadRule := slices.ContainsFunc(slices.Collect(maps.Values(rulesOf(before))), func(numbers []int16) bool { return slices.Contains(numbers, c.Number) })
+		if was != nil && was.Private && c.Generated == "" && !ruled && (hadRule || !c.Private) && !r.lists(source, c) {
+			what := map[bool]string{true: "masked", false: "left out"}[masked]
+			r.refuse(fmt.Sprintf("keep it in the list, which replaces the stored one; or let it arrive as it is with --include-column %s.%s", source, change.Readable(c.Name)),
+				"the column %s of %s has been %s, and the new selection does not name it", c.Name, source, what)
+		}
+	}
+	if before.Archive() && !r.Events {
+		r.reviseArchive(before, after)
+	}
+	if reason != "" && !r.Events { // its columns stay as they are on the target until a Load replaces the rows
+		kept := withRules(before, rulesOf(after)).Lapsed(reason)
+		kept.Schema, kept.Name, kept.Parts, kept.Ancestors, kept.Parents = after.Schema, after.Name, after.Parts, after.Ancestors, after.Parents
+		after = kept
+	} else if before.Lapse() != "" {
+		after = after.Lapsed(before.Lapse())
+	}
+	r.Revised = append(r.Revised, Revision{before, after, reason})
+}
+
+// reviseArchive protects the rows that only the target still has.
+func (r *review) reviseArchive(before, after *change.Table) {
+	if !after.Archive() {
+		if !r.DropRemoved {
+			r.refuse("keep its --exclude-operation; or add --drop-removed", "%s would lose the rows that it has kept and the source has deleted", before)
+		}
+		return
+	}
+	for _, c := range before.Columns {
+		was, _ := before.Mask(c.Number)
+		if now, _ := after.Mask(c.Number); was != now && after.Numbered(c.Number) != nil {
+			r.refuse("leave the column out; or give the table another name with a second pipeline",
+				"the mask on %s.%s cannot change, because the table keeps rows that the source no longer has", before, c.Name)
+		}
+	}
+}
+
+// checkNames refuses new settings that name nothing, and two tables with one name.
+func (r *review) checkNames() {
+	tables := slices.DeleteFunc(slices.Clone(r.sources), func(t *change.Table) bool { return t.Kind == change.Materialized })
+	columns := func(flag string, pattern config.Columns, old bool) {
+		names := func(t *change.Table) bool {
+			return matches(pattern.Table, t) && (pattern.Literal() && flag != "include-column" && r.Chooses(t) || // which binding has seen to
+				slices.ContainsFunc(t.Columns, func(c change.Column) bool { return pattern.MatchesColumn(c.Name) }))
+		}
+		if !old && !slices.ContainsFunc(tables, names) {
+			r.refuse(correctName, "--%s %s names no column", flag, pattern)
+		}
+	}
+	table := func(flag, pattern string, old bool) {
+		if !old && !slices.ContainsFunc(tables, func(t *change.Table) bool { return matches(pattern, t) }) {
+			r.refuse(correctName, "--%s %s names no table", flag, pattern)
+		}
+	}
+	old := ruleNames(r.stored)
+	for _, m := range r.Masks {
+		columns("mask", m.Columns, slices.Contains(old, columnRule(m.Columns)))
+	}
+	for _, pattern := range r.ExcludeColumns {
+		columns("exclude-column", pattern, slices.Contains(old, columnRule(pattern)))
+	}
+	for _, pattern := range r.IncludeColumns {
+		columns("include-column", pattern, slices.Contains(r.stored.IncludeColumns, pattern))
+	}
+	for _, filter := range r.Filters {
+		table("where", filter.Table, slices.Contains(r.stored.Filters, filter))
+	}
+	for _, skip := range r.Skips {
+		table("exclude-operation", skip.Table, slices.Contains(r.stored.Skips, skip))
+	}
+	for _, rename := range r.TableRenames {
+		table("rename-table", rename.From.Quoted(), slices.Contains(r.stored.TableRenames, rename))
+	}
+	for _, rename := range r.SchemaRenames {
+		table("rename-schema", change.Quote(rename.From.Schema)+".*", slices.Contains(r.stored.SchemaRenames, rename))
+	}
+	taken := map[change.Name]*change.Table{}
+	for _, t := range r.Edit.Tables {
+		if other := taken[t.FullName()]; other != nil {
+			r.refuse("give one of them another with --rename-table", "%s and %s would both have the name %s", other.Source(), t.Source(), t)
+		}
+		taken[t.FullName()] = t
+	}
+	if r.Keyed() && len(r.MaskKey) < 16 {
+		r.warn("use a random one, such as the output of openssl rand -hex 32", "LOCKSTEP_MASK_KEY is short, and whoever guesses it can test guesses at masked values")
+	}
+}
+
+// checkSource looks at what the tables' shapes do not show.
+func (r *review) checkSource(ctx context.Context) error {
+	if !r.Reshapes() {
+		return nil
+	}
+	narrow, err := r.narrow(ctx, r.conn, r.Edit.Tables)
+	if err != nil {
+		return err
+	}
+	for _, table := range narrow {
+		switch {
+		case table.Because != "":
+			r.refuse("filter it on its key alone, and keep the key as it is", "%s needs REPLICA IDENTITY FULL, which would make updates fail because %s", table.Name, table.Because)
+		case r.Guest:
+			r.refuse("ALTER TABLE "+table.Name.Quoted()+" REPLICA IDENTITY FULL", "%s needs its old rows in the stream, and with --slot Lockstep alters nothing", table.Name)
+		default:
+			r.Widened = append(r.Widened, table.Name.String())
+		}
+	}
+	if r.Events {
+		return nil
+	}
+	keys, err := pg.Rows[struct {
+		ID         uint32
+		Definition string
+	}](ctx, r.conn, "SELECT partrelid, pg_get_partkeydef(partrelid) FROM pg_partitioned_table")
+	tables := newCatalog(r.Edit.Tables)
+	for _, key := range keys {
+		for _, t := range r.Edit.Tables {
+			parent := tables.byID[key.ID]
+			if !t.Private() || parent == nil || !slices.Contains(family(t.Source()), parent.Source().FullName()) {
+				continue
+			}
+			for _, c := range t.Source().Columns {
+				if c.Private && slices.Contains(names(bracketed(sqltext.Parse(key.Definition))), c.Name) && !r.refuses(parent, c) {
+					r.refuse("let it arrive as it is", "%s", partitionKey(parent, c))
+				}
+				if t.Numbered(c.Number) == nil && parent.Column(c.Name) != nil {
+					r.refuse("leave it out of "+parent.Source().String(), "the column %s is left out of the partition %s alone", c.Name, t.Source())
+				}
+			}
+		}
+	}
+	return err
+}
+
+func partitionKey(parent *change.Table, c change.Column) string {
+	return fmt.Sprintf("%s is partitioned by %s, which cannot be masked or left out", parent.Source(), c.Name)
+}
+
+func (r *review) refuses(parent *change.Table, c change.Column) bool {
+	return slices.ContainsFunc(r.Problems, func(p Problem) bool { return p.Text == partitionKey(parent, c) })
+}
+
+// Describe says what a table's view does, for people.
+func Describe(table *change.Table) string {
+	var parts []string
+	if source := table.Source(); source.FullName() != table.FullName() {
+		parts = append(parts, "from "+source.String())
+	}
+	if table.Filtered() {
+		parts = append(parts, "where "+table.View.Filter.Rule)
+	}
+	for _, c := range table.Source().Columns {
+		if m, masked := table.Mask(c.Number); masked {
+			parts = append(parts, fmt.Sprintf("%s masked as %s", c.Name, m.Kind))
+		} else if c.Private {
+			parts = append(parts, "without "+c.Name)
+		}
+	}
+	for i, op := range []change.Op{change.Insert, change.Update, change.Delete, change.Truncate} {
+		if table.Skips(op) {
+			parts = append(parts, "with no "+[]string{"inserts", "updates", "deletes", "truncates"}[i])
+		}
+	}
+	return strings.Join(parts, ", ")
+}
