@@ -101,6 +101,8 @@ type checker struct {
 	fresh   bool // nothing has been set up
 	records bool // DDL will be recorded
 	tables  []*change.Table
+	// arriving is the tables of a new pipeline as the target is to have them.
+	arriving []*change.Table
 }
 
 func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
@@ -114,7 +116,7 @@ func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 		return c.Report, nil
 	}
 	checks := []func(context.Context) error{
-		c.readTables, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
+		c.readTables, c.selected, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
 		c.targetPrivileges, c.encodings, c.prerequisites, c.extensions, c.roles, c.targetTables, c.largeObjects,
 	}
 	for _, check := range checks {
@@ -184,8 +186,8 @@ func (c *checker) readTables(ctx context.Context) (err error) {
 	if _, err := matching(c.Tables, all); err != nil {
 		c.add(Obstacle, "correct the pattern", "%v", err)
 	}
-	src := c.sourceOf(c.from, "", 0)
-	c.tables = slices.DeleteFunc(all, func(t *change.Table) bool { return !src.Selects(t) })
+	chosen := c.selection(c.from).Edited(c.Selection)
+	c.tables = slices.DeleteFunc(all, func(t *change.Table) bool { return !chosen.Chooses(t) })
 	return nil
 }
 

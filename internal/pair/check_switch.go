@@ -34,11 +34,12 @@ func (c *cutover) check(ctx context.Context) (Report, error) {
 	if f.Stop != nil {
 		k.add(Obstacle, f.Stop.Remedy+"; then lockstep run", "the pipeline has stopped: %s", f.Stop.Cause)
 	}
+	k.switchable(c.Reverse)
 	checks := []func(context.Context) error{k.writers, k.strandedSlots, k.schedulers, k.databaseSettings}
 	if f.Copied {
 		checks = append(checks, k.sequences)
 	}
-	if c.Reverse {
+	if c.Reverse && !c.selection(c.from).Reshapes() {
 		checks = append(checks, k.reversible)
 	}
 	for _, check := range checks {

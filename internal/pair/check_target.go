@@ -99,7 +99,7 @@ func (c *checker) extensions(ctx context.Context) error {
 // targetSchemas checks those that are there already. It reports whether their tables can be looked at.
 func (c *checker) targetSchemas(ctx context.Context) (bool, error) {
 	var schemas, names []string
-	for _, table := range c.tables {
+	for _, table := range c.arriving {
 		schemas, names = append(schemas, table.Schema), append(names, table.Name)
 	}
 	closed, err := pg.Values[string](ctx, c.to.conn, `SELECT DISTINCT quote_ident(nspname) FROM unnest($1::name[], $2::name[]) AS t(nspname, name)
@@ -176,11 +176,11 @@ func (c *checker) targetTables(ctx context.Context) error {
 	if usable, err := c.targetSchemas(ctx); !usable {
 		return err
 	}
-	targets, err := c.to.conn.Namesakes(ctx, c.tables)
+	targets, err := c.to.conn.Namesakes(ctx, c.arriving)
 	if err != nil {
 		return err
 	}
-	present := slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return targets[t.FullName()] == nil || t.Extension })
+	present := slices.DeleteFunc(slices.Clone(c.arriving), func(t *change.Table) bool { return targets[t.FullName()] == nil || t.Extension })
 	foreign, err := pg.Values[string](ctx, c.to.conn, "SELECT name FROM unnest($1::text[]) name, pg_class WHERE oid = name::regclass AND NOT pg_has_role(relowner, 'USAGE')", pg.QuotedNames(present))
 	if len(foreign) > 0 {
 		c.add(Obstacle, "GRANT the owning role TO "+change.Quote(c.to.User), "%s does not own these tables on the target: %s", c.to.User, some(foreign))
@@ -253,6 +253,9 @@ func holds(target, source change.Column) bool {
 }
 
 func (c *checker) largeObjects(ctx context.Context) error {
+	if c.selection(c.from).Reshapes() {
+		return nil
+	}
 	var count, unreadable int
 	err := c.from.conn.QueryRow(ctx, `SELECT count(*), count(*) FILTER (WHERE NOT pg_has_role(lomowner, 'USAGE') AND NOT EXISTS (
 		SELECT FROM aclexplode(lomacl) WHERE privilege_type = 'SELECT' AND CASE grantee WHEN 0 THEN true ELSE pg_has_role(grantee, 'USAGE') END))

@@ -97,7 +97,7 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 	if e.sink, err = sink.Open(ctx, options); err != nil {
 		return nil, err
 	}
-	e.Source, e.Sink = e.source, e.sink
+	e.Source, e.Sink = l.selector(selection).Source(e.source), e.sink
 	if _, err = e.sink.Resume(ctx); err == nil {
 		err = l.read(ctx) // opening the sink has looked at the guards
 	}

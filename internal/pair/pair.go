@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"lockstep/internal/change"
 	"lockstep/internal/config"
@@ -20,6 +21,8 @@ import (
 type Pair struct {
 	config.Config
 	source, primary, target pg.DB
+
+	revised atomic.Bool // the selection that it was given has been stored
 
 	mu     sync.Mutex
 	spools map[string]*source.Spool // by slot
@@ -168,7 +171,7 @@ func (l *link) selection(from *side) config.Selection {
 			selection = end.Selection
 		}
 	}
-	if from == l.away {
+	if selection.Editing = l.Editing; from == l.away {
 		back := map[string]string{}
 		for old, mapped := range selection.Roles {
 			if back[mapped] == "" || old < back[mapped] {
@@ -213,7 +216,8 @@ func (l *link) narrowing(patterns []string) []string {
 // nothing is a mistake.
 func matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
 	matches := func(pattern string, t *change.Table) bool {
-		return slices.ContainsFunc(append([]change.Name{t.FullName()}, t.Ancestors...), func(n change.Name) bool { return config.Match(pattern, n.Schema, n.Name) })
+		return slices.ContainsFunc(slices.Concat([]change.Name{t.FullName(), t.Source().FullName()}, t.Ancestors, t.Source().Ancestors),
+			func(n change.Name) bool { return config.Match(pattern, n.Schema, n.Name) })
 	}
 	for _, pattern := range patterns {
 		if !slices.ContainsFunc(tables, func(t *change.Table) bool { return matches(pattern, t) }) {

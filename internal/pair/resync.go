@@ -66,6 +66,9 @@ func (l *link) planResync(ctx context.Context) (plan []string, chosen func(*chan
 	if l.finished() {
 		return nil, nil, errFinished
 	}
+	if err := l.unedited(); err != nil {
+		return nil, nil, err
+	}
 	members, err := l.members(ctx)
 	if err != nil {
 		return nil, nil, err

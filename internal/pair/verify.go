@@ -66,6 +66,9 @@ func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification
 	if options.Repair && l.finished() {
 		return nil, errFinished
 	}
+	if err := l.keyed(); err != nil {
+		return nil, err
+	}
 	if err := l.caughtUp(ctx); err != nil {
 		return nil, err
 	}
@@ -155,6 +158,11 @@ func (v *verifier) align(ctx context.Context, at *view) (err error) {
 	}
 	if at.members, err = v.members(ctx); err != nil {
 		return err
+	}
+	if v.finished() {
+		if at.Tables, err = v.selector(v.selection(v.from)).Tables(ctx, at.Tables, store.TablesOf(at.members)); err != nil {
+			return err
+		}
 	}
 	if at.holds, err = store.Holds(ctx, v.to.conn); err != nil {
 		return err
@@ -270,7 +278,7 @@ func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*ch
 	for _, table := range tables {
 		key, now := schema.TableKey(table), current[table.ID]
 		switch there := targets[table.FullName()]; {
-		case now == nil:
+		case now == nil, now.Kind == change.Materialized && v.selection(v.from).Hides():
 		case there == nil && (ignored[key] || asItIs[key] || table.Extension):
 			differences = append(differences, schema.Difference{Object: key.String(), Problem: "missing on the target"})
 		case there != nil:
@@ -292,6 +300,8 @@ func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*chang
 	for _, table := range at.Tables {
 		if table.Kind == change.Ordinary && chosen(table) && table.Unlogged && !v.finished() {
 			result.Notes = append(result.Notes, fmt.Sprintf("%s is unlogged, so it is not compared; a cutover brings it level", table))
+		} else if table.Kind == change.Ordinary && chosen(table) && (table.Skips(change.Insert) || table.Skips(change.Update)) {
+			result.Notes = append(result.Notes, fmt.Sprintf("%s takes no inserts or no updates, so its rows are not compared", table))
 		} else if table.Kind == change.Ordinary && chosen(table) {
 			tables = append(tables, table)
 		}

@@ -4,6 +4,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -29,8 +30,11 @@ type Pipeline struct {
 	Reached func(position change.LSN, level bool)
 	// Errands are run by Run between batches, with the stream closed. They may call the other methods.
 	Errands chan func(context.Context) error
+	// Pressed, if set, reports whether the source can keep no more WAL. The stream then stays closed during a load.
+	Pressed func() bool
 
-	text bool // a table has needed values as text
+	needed change.LSN // if set, the source has to keep all that follows it, for a load
+	text   bool       // a table has needed values as text
 }
 
 // Run keeps the sink in step until the context ends, and then returns its cause, with the last batch applied.
@@ -63,12 +67,28 @@ func (p *Pipeline) start(ctx context.Context, state change.State) error {
 		return err
 	}
 	defer snapshot.Close()
+	return p.load(ctx, snapshot, false)
+}
+
+func (p *Pipeline) load(ctx context.Context, snapshot *change.Snapshot, beside bool) error {
+	if snapshot.Select != nil {
+		state, err := p.Sink.Resume(ctx)
+		if err == nil {
+			err = snapshot.Select(ctx, state.Tables)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if sink, able := p.Sink.(change.Overlapper); able && beside {
+		return p.loadBeside(ctx, sink, snapshot)
+	}
 	return p.Sink.Load(ctx, snapshot)
 }
 
-// Level brings every table to one position of the source.
+// Level brings every table to one position of the source. Those that are not behind stream meanwhile, if the sink is able.
 func (p *Pipeline) Level(ctx context.Context) error {
-	snapshot, err := p.Align(ctx)
+	snapshot, err := p.level(ctx, true)
 	if err == nil {
 		snapshot.Close()
 	}
@@ -76,7 +96,9 @@ func (p *Pipeline) Level(ctx context.Context) error {
 }
 
 // Align is Level, but also returns a snapshot that shows exactly what the sink now holds.
-func (p *Pipeline) Align(ctx context.Context) (*change.Snapshot, error) {
+func (p *Pipeline) Align(ctx context.Context) (*change.Snapshot, error) { return p.level(ctx, false) }
+
+func (p *Pipeline) level(ctx context.Context, beside bool) (*change.Snapshot, error) {
 	for {
 		state, err := p.Sink.Resume(ctx)
 		if err == nil && state.Position == 0 {
@@ -90,7 +112,7 @@ func (p *Pipeline) Align(ctx context.Context) (*change.Snapshot, error) {
 			return nil, err
 		}
 		if err = p.stream(ctx, snapshot.Position, func() bool { return false }); err == nil {
-			err = p.Sink.Load(ctx, snapshot)
+			err = p.load(ctx, snapshot, beside)
 		}
 		if err == nil && !p.Sink.Behind() {
 			return snapshot, nil
@@ -157,7 +179,7 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 	flush := func() error {
 		durable, err := p.Sink.Flush(finishing)
 		if err == nil {
-			stream.Acknowledge(durable)
+			stream.Acknowledge(min(durable, cmp.Or(p.needed, durable)))
 		}
 		return err
 	}
@@ -167,6 +189,9 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 		batch, err := stream.Next(ctx)
 		if ctx.Err() != nil {
 			break
+		}
+		if err == nil && p.needed != 0 && disturbs(batch.Schema) {
+			return errSchemaChange
 		}
 		if err == nil {
 			err = p.Sink.Apply(finishing, batch)

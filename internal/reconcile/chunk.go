@@ -77,11 +77,3 @@ func (c Chunk) Where() string {
 		return fmt.Sprintf("ctid >= '(%d,0)' AND ctid < '(%d,0)'", c.First, c.End)
 	}
 }
-
-// rowsOf returns the FROM and WHERE clauses for some of a table's replicated rows.
-func rowsOf(table *change.Table, where string) string {
-	if table.Filter != "" {
-		where += " AND (" + table.Filter + "\n)"
-	}
-	return " FROM ONLY " + table.Quoted() + " WHERE " + where
-}

@@ -8,7 +8,6 @@ import (
 	"maps"
 	"math/bits"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/jackc/pgx/v5"
@@ -43,7 +42,7 @@ type Difference struct {
 	Pair
 	Rows    int64        // on the source
 	Missing []pgtype.TID // source rows that the target lacks
-	Extra   []pgtype.TID // target rows that the source lacks
+	Extra   []pgtype.TID // target rows that the source lacks; in an archive those do not count
 	// Incomplete means that there are more than could be listed.
 	Incomplete bool
 	// Moved means that DDL got in the way, and nothing is known.
@@ -92,14 +91,15 @@ func (c Comparison) Run(ctx context.Context, pairs []Pair, each func(Difference)
 	var mu sync.Mutex
 	var done int64
 	err = c.scan(ctx, tables, chunksPerTable, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		sums, err := rowsFrom[struct{ Rows, Sum int64 }](ctx, conn, t.Pair, end,
-			fmt.Sprintf("SELECT count(*), coalesce(mod(sum(%s), %d), 0)::bigint%s", t.hash(end == source), modulus, t.rows(end, chunk)))
+		sums, err := t.sums(ctx, conn, end, chunk, 0, []int64{0}, 0)
 		if err != nil {
 			return err
 		}
 		mu.Lock()
 		defer mu.Unlock()
-		t.total.add(end, sums[0].Rows, sums[0].Sum)
+		for _, s := range sums {
+			t.total.add(end, s.Rows, s.Sum)
+		}
 		if done += chunk.Bytes; c.Progress != nil {
 			c.Progress(done, total)
 		}
@@ -125,7 +125,7 @@ func (c Comparison) Run(ctx context.Context, pairs []Pair, each func(Difference)
 
 func (c Comparison) snapshot(end int) *pg.Snapshot { return [2]*pg.Snapshot{c.Source, c.Target}[end] }
 func (p Pair) table(end int) *change.Table         { return [2]*change.Table{p.Source, p.Target}[end] }
-func (p Pair) rows(end int, chunk Chunk) string    { return rowsOf(p.table(end), chunk.Where()) }
+func (p Pair) rows(end int, chunk Chunk) string    { return From(p.table(end), chunk.Where()) }
 
 // rowsFrom runs a query on one end's table, inside ReadTable.
 func rowsFrom[T any](ctx context.Context, conn *pg.Conn, p Pair, end int, query string) ([]T, error) {
@@ -206,12 +206,6 @@ func (b buckets) rows() (rows int64) {
 	return rows
 }
 
-// hashes returns a subquery for the rows of a chunk that are in these buckets.
-func (t *compared) hashes(end int, chunk Chunk, bits int, keys []int64) string {
-	return fmt.Sprintf("(SELECT %s, ctid%s OFFSET 0) AS hashes(hash, tid) WHERE hash & %d = ANY ('{%s}'::bigint[])",
-		t.hash(end == source), t.rows(end, chunk), int64(1)<<bits-1, strings.ReplaceAll(strings.Trim(fmt.Sprint(keys), "[]"), " ", ","))
-}
-
 func (c Comparison) narrow(ctx context.Context, t *compared, d *Difference) error {
 	b := buckets{tallies: map[int64]tally{0: t.total}}
 	for b.rows() > listable {
@@ -226,7 +220,7 @@ func (c Comparison) narrow(ctx context.Context, t *compared, d *Difference) erro
 		}
 		b = finer
 	}
-	d.Incomplete = b.rows() > MaxDifferences
+	d.Incomplete = b.rows() > MaxDifferences && !t.Source.Archive() // whose own rows make every bucket differ
 	var pass []int64
 	var rows int64
 	for key, bucket := range b.tallies {
@@ -247,8 +241,7 @@ func (c Comparison) split(ctx context.Context, t *compared, b buckets, more int)
 	finer := buckets{bits: b.bits + more, tallies: map[int64]tally{}}
 	keys := slices.Collect(maps.Keys(b.tallies))
 	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		sums, err := rowsFrom[struct{ Key, Rows, Sum int64 }](ctx, conn, t.Pair, end, fmt.Sprintf("SELECT hash & %d, count(*), mod(sum(hash), %d)::bigint FROM %s GROUP BY 1",
-			int64(1)<<finer.bits-1, modulus, t.hashes(end, chunk, b.bits, keys)))
+		sums, err := t.sums(ctx, conn, end, chunk, b.bits, keys, finer.bits)
 		if err != nil {
 			return err
 		}
@@ -261,20 +254,17 @@ func (c Comparison) split(ctx context.Context, t *compared, b buckets, more int)
 		}
 		return nil
 	})
-	maps.DeleteFunc(finer.tallies, func(_ int64, bucket tally) bool { return !bucket.differs() })
+	maps.DeleteFunc(finer.tallies, func(_ int64, bucket tally) bool {
+		return !bucket.differs() || t.Source.Archive() && bucket.rows[source] == 0
+	})
 	return finer, err
-}
-
-type hashedRow struct {
-	Hash int64
-	TID  pgtype.TID
 }
 
 // list fetches the hash of every row in some buckets, and adds those that have no partner to the difference.
 func (c Comparison) list(ctx context.Context, t *compared, bits int, keys []int64, d *Difference) error {
 	var rows [2][]hashedRow
 	err := c.scan(ctx, []*compared{t}, c.Workers, func(conn *pg.Conn, t *compared, end int, chunk Chunk) error {
-		found, err := rowsFrom[hashedRow](ctx, conn, t.Pair, end, "SELECT hash, tid FROM "+t.hashes(end, chunk, bits, keys))
+		found, err := t.hashedRows(ctx, conn, end, chunk, bits, keys)
 		if err != nil {
 			return err
 		}
@@ -295,10 +285,14 @@ func (c Comparison) list(ctx context.Context, t *compared, bits int, keys []int6
 		case len(theirs) == 0 || len(ours) > 0 && ours[0].Hash < theirs[0].Hash:
 			d.Missing, ours = append(d.Missing, ours[0].TID), ours[1:]
 		case len(ours) == 0 || theirs[0].Hash < ours[0].Hash:
-			d.Extra, theirs = append(d.Extra, theirs[0].TID), theirs[1:]
+			if !t.Source.Archive() {
+				d.Extra = append(d.Extra, theirs[0].TID)
+			}
+			theirs = theirs[1:]
 		default:
 			ours, theirs = ours[1:], theirs[1:]
 		}
 	}
+	d.Incomplete = d.Incomplete || len(d.Missing) > MaxDifferences
 	return err
 }

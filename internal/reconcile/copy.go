@@ -13,14 +13,15 @@ import (
 	"golang.org/x/time/rate"
 
 	"lockstep/internal/change"
+	"lockstep/internal/mask"
 	"lockstep/internal/pg"
 )
 
-// Pipe carries one table's rows from a snapshot to a target, as COPY data that it never parses.
+// Pipe carries one table's rows from a snapshot to a target, as COPY data that it parses only to mask.
 type Pipe struct {
 	Source *pg.Snapshot
 	Table  *change.Table
-	Text   bool // COPY's text format, not its binary one
+	Text   bool // COPY's text format, not its binary one; a table with masks needs it
 	// Write takes the rows, which have the table's stored columns.
 	Write func(ctx context.Context, target *pg.Conn, rows io.Reader) error
 	Limit *rate.Limiter // in bytes; nil for none
@@ -35,17 +36,25 @@ var errTargetFailed = errors.New("the target refused the rows")
 
 // Copy moves the rows that meet a condition. They commit together with whatever the SQL in also does.
 func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) error {
-	query := "COPY (SELECT " + pg.ColumnList(p.Table.Stored()) + rowsOf(p.Table, where) + ") TO STDOUT"
+	query := "COPY (SELECT " + pg.ColumnList(p.Table.Stored()) + From(p.Table, where) + ") TO STDOUT"
 	if !p.Text {
 		query += " (FORMAT binary)"
 	}
+	masks, err := mask.NewRow(p.Table, p.Table.Stored())
+	if err != nil {
+		return err
+	}
 	var targetErr error
-	err := p.Source.ReadTable(ctx, p.Table, func(source *pg.Conn) error {
+	err = p.Source.ReadTable(ctx, p.Table, func(source *pg.Conn) error {
 		reader, writer := io.Pipe()
 		read := make(chan error, 1)
 		go func() {
 			buffer := bufio.NewWriterSize(throttle{ctx, writer, p.Limit}, pipeBuffer)
-			_, err := source.PgConn().CopyTo(ctx, buffer, query)
+			var rows io.Writer = buffer
+			if p.Table.Masked() {
+				rows = &masking{to: buffer, masks: masks}
+			}
+			_, err := source.PgConn().CopyTo(ctx, rows, query)
 			if err == nil {
 				err = buffer.Flush()
 			}

@@ -8,7 +8,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"lockstep/internal/change"
 	"lockstep/internal/pg"
 )
 
@@ -40,7 +39,9 @@ func (c Comparison) Explain(ctx context.Context, d Difference, limit int) (rows 
 		return nil, 0, err
 	}
 	unpaired := [2]string{OnlyOnSource, OnlyOnTarget}
-	if d.Incomplete || max(len(d.Missing), len(d.Extra)) > explained { // its partner may be among the rest
+	if d.Source.Archive() {
+		unpaired[source] = "missing or different on the target"
+	} else if d.Incomplete || max(len(d.Missing), len(d.Extra)) > explained { // its partner may be among the rest
 		unpaired = [2]string{Differs, Differs}
 	}
 	partners := map[string]keyed{}
@@ -79,23 +80,26 @@ type keyed struct {
 }
 
 func (c Comparison) keys(ctx context.Context, p Pair, end int, tids []pgtype.TID) (rows []keyed, err error) {
-	key, label := pg.ColumnList(p.Source.Stored()), ""
+	columns, label, where := p.Source.Stored(), "", among(tids[:min(len(tids), explained)])
 	if len(p.Source.Key) > 0 {
-		columns := make([]change.Column, len(p.Source.Key))
-		for i, name := range p.Source.Key {
-			columns[i].Name = name
+		columns, label = nil, "("+strings.Join(p.Source.Key, ", ")+")="
+		for _, name := range p.Source.Key {
+			columns = append(columns, *p.Source.Column(name))
 		}
-		key, label = pg.ColumnList(columns), "("+strings.Join(p.Source.Key, ", ")+")="
 	}
 	err = c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
+		if p.Source.Masked() && len(columns) > 0 {
+			rows, err = p.maskedKeys(ctx, conn, end, columns, label, where)
+			return err
+		}
 		rows, err = rowsFrom[keyed](ctx, conn, p, end, fmt.Sprintf("SELECT ctid, %s || left(ROW(%s)::text, 200)%s ORDER BY ctid",
-			pg.Literal(label), key, rowsOf(p.table(end), among(tids[:min(len(tids), explained)]))))
+			pg.Literal(label), pg.ColumnList(columns), From(p.table(end), where)))
 		return err
 	})
 	return rows, err
 }
 
-// columns returns the names of the columns in which two rows differ. Only hashes leave the servers.
+// columns returns the names of the columns in which two rows differ.
 func (c Comparison) columns(ctx context.Context, p Pair, tids [2]pgtype.TID) (names []string, err error) {
 	var hashes [2][]int64
 	for end := range 2 {
@@ -105,7 +109,7 @@ func (c Comparison) columns(ctx context.Context, p Pair, tids [2]pgtype.TID) (na
 		}
 		err := c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
 			found, err := rowsFrom[struct{ Hashes []int64 }](ctx, conn, p, end,
-				"SELECT ARRAY["+strings.Join(values, ", ")+"]::bigint[]"+rowsOf(p.table(end), among(tids[end:end+1])))
+				"SELECT ARRAY["+strings.Join(values, ", ")+"]::bigint[]"+From(p.table(end), among(tids[end:end+1])))
 			if err == nil {
 				hashes[end] = found[0].Hashes
 			}
@@ -114,8 +118,19 @@ func (c Comparison) columns(ctx context.Context, p Pair, tids [2]pgtype.TID) (na
 		if err != nil {
 			return nil, err
 		}
+		if !p.Source.Masked() {
+			continue
+		}
+		var masked []int64
+		err = c.snapshot(end).ReadTable(ctx, p.table(end), func(conn *pg.Conn) (err error) {
+			masked, err = p.maskedColumns(ctx, conn, end, among(tids[end:end+1]))
+			return err
+		})
+		if hashes[end] = append(hashes[end], masked...); err != nil {
+			return nil, err
+		}
 	}
-	for i, column := range p.Source.Stored() {
+	for i, column := range slices.Concat(p.columnsOf(false), p.columnsOf(true)) {
 		if hashes[source][i] != hashes[target][i] {
 			names = append(names, column.Name)
 		}

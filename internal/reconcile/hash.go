@@ -26,10 +26,10 @@ var sentExactly = []uint32{
 	pgtype.JSONBOID, pgtype.InetOID,
 }
 
-// values returns, for one end, an expression for each column that has the same value as on the other end, and which of
+// values returns, for one end, an expression for each unmasked column that has the same value as on the other end, and which of
 // them can be hashed in binary.
 func (p Pair) values(onSource bool) (expressions []string, exact []bool) {
-	for _, c := range p.Source.Stored() {
+	for _, c := range p.columnsOf(false) {
 		expression, there := change.Quote(c.Name), p.Target.Column(c.Name)
 		retyped := there.Type != c.Type
 		if retyped && onSource && there.BuiltIn() { // as the target read it: a cast to text prints some types otherwise
@@ -75,4 +75,38 @@ func Pairs(ctx context.Context, target *pg.Snapshot, tables []*change.Table) (pa
 		}
 	}
 	return pairs, err
+}
+
+type hashedRow struct {
+	Hash int64
+	TID  pgtype.TID
+}
+
+type bucketSum struct{ Key, Rows, Sum int64 }
+
+// hashes returns a subquery for the rows of a chunk that are in some buckets, which go by so many bits.
+func (p Pair) hashes(end int, chunk Chunk, bits int, keys []int64) string {
+	return fmt.Sprintf("(SELECT %s, ctid%s OFFSET 0) AS hashes(hash, tid) WHERE hash & %d = ANY ('{%s}'::bigint[])",
+		p.hash(end == source), p.rows(end, chunk), int64(1)<<bits-1, strings.ReplaceAll(strings.Trim(fmt.Sprint(keys), "[]"), " ", ","))
+}
+
+// hashedRows lists those rows.
+func (p Pair) hashedRows(ctx context.Context, conn *pg.Conn, end int, chunk Chunk, bits int, keys []int64) (rows []hashedRow, err error) {
+	if !p.Source.Masked() {
+		return rowsFrom[hashedRow](ctx, conn, p, end, "SELECT hash, tid FROM "+p.hashes(end, chunk, bits, keys))
+	}
+	err = p.maskedHashes(ctx, conn, end, chunk, bits, keys, func(row hashedRow) { rows = append(rows, row) })
+	return rows, err
+}
+
+// sums adds them up in finer buckets.
+func (p Pair) sums(ctx context.Context, conn *pg.Conn, end int, chunk Chunk, bits int, keys []int64, finer int) ([]bucketSum, error) {
+	switch {
+	case p.Source.Masked():
+		return p.maskedSums(ctx, conn, end, chunk, bits, keys, finer)
+	case finer == 0:
+		return rowsFrom[bucketSum](ctx, conn, p, end, fmt.Sprintf("SELECT 0, count(*), coalesce(mod(sum(%s), %d), 0)::bigint%s", p.hash(end == source), modulus, p.rows(end, chunk)))
+	}
+	return rowsFrom[bucketSum](ctx, conn, p, end, fmt.Sprintf("SELECT hash & %d, count(*), mod(sum(hash), %d)::bigint FROM %s GROUP BY 1",
+		int64(1)<<finer-1, modulus, p.hashes(end, chunk, bits, keys)))
 }

@@ -49,6 +49,9 @@ var digestsSQL = fmt.Sprintf(`SELECT (WITH RECURSIVE pieces(next, digest) AS (SE
 
 // Sync copies the objects that differ and removes those that are gone. The source connection should see one snapshot.
 func (l *LargeObjects) Sync(ctx context.Context, source, target *pg.Conn) error {
+	if l.Selection.Reshapes() { // nothing says which rows or columns they belong to
+		return nil
+	}
 	version := "''"
 	if readable, err := pg.Value[bool](ctx, source, "SELECT has_table_privilege('pg_largeobject', 'SELECT')"); err != nil {
 		return err

@@ -46,14 +46,14 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 		byName[sequence.Name] = !s.outside(sequence)
 	}
 	ours, err := list(ctx, source, func(l listed) bool {
-		return s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() || byName[l.Name])
+		return s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() && !s.Selection.Hides() || byName[l.onTarget(s.Selection)])
 	})
 	if err != nil {
 		return nil, err
 	}
 	clear(byName)
 	for _, sequence := range ours {
-		byName[sequence.Name] = true
+		byName[sequence.onTarget(s.Selection)] = true
 	}
 	theirs = slices.DeleteFunc(theirs, func(l listed) bool { return !byName[l.Name] })
 	sources, err := read(ctx, source, ours)
@@ -67,7 +67,7 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 	}
 	pairs := make([]Pair, len(sources))
 	for i, sequence := range sources {
-		pairs[i] = Pair{sequence, namesakes[sequence.Name]}
+		pairs[i] = Pair{sequence, namesakes[ours[i].onTarget(s.Selection)]}
 		if _, known := s.seen[sequence.ID]; !known && pairs[i].Target == nil {
 			s.newcomers = true
 		}
@@ -93,10 +93,12 @@ func Lacking(ctx context.Context, source, target *pg.Conn, selection config.Sele
 	for _, l := range theirs {
 		present[l.Name] = true
 	}
-	ours, err := list(ctx, source, func(l listed) bool { return !present[l.Name] && !l.Owned && selection.Sequence(l.Schema, l.Name.Name) })
+	ours, err := list(ctx, source, func(l listed) bool {
+		return !present[l.onTarget(selection)] && l.Table == nil && selection.Sequence(l.Schema, l.Name.Name)
+	})
 	names := make([]change.Name, len(ours))
 	for i, l := range ours {
-		names[i] = l.Name
+		names[i] = l.onTarget(selection)
 	}
 	return names, err
 }
@@ -109,14 +111,22 @@ func (s *Syncer) outside(l listed) bool {
 type listed struct {
 	Sequence
 	Readable bool
-	Owned    bool
-	Serves   []string // the schema and name of the plain, unguarded table that owns it and alone uses it, if any
+	Table    *change.Name // that owns it
+	Serves   []string     // the schema and name of the plain, unguarded table that owns it and alone uses it, if any
+}
+
+// onTarget returns the target's name for a sequence of the source.
+func (l listed) onTarget(selection config.Selection) change.Name {
+	if l.Table != nil {
+		return selection.PartName(*l.Table, l.Name.Name)
+	}
+	return selection.TableName(l.Name)
 }
 
 func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]listed, error) {
 	all, err := pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
 			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
-			owner IS NOT NULL, (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
+			(SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_class WHERE oid = owner), (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
 				WHERE t.oid = owner AND t.relkind = 'r' AND NOT t.relispartition
 					AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.oid AND tgname ^@ 'lockstep_')
 					AND NOT EXISTS (SELECT FROM pg_depend JOIN pg_attrdef d ON d.oid = objid

@@ -29,14 +29,16 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 	if err := l.forgetDropped(ctx); err != nil {
 		return err
 	}
-	if err := l.followOwners(ctx); err != nil {
+	if err := inTurn(ctx, l.followOwners, l.noteLapses); err != nil {
 		return err
 	}
-	unrecorded := schema.CopyEnumLabels
-	if l.snapshot.Recorded {
-		unrecorded = schema.CopyEventTriggers
-	}
-	if err := l.source.Read(ctx, func(source *pg.Conn) error { return unrecorded(ctx, source, l.conn) }); err != nil {
+	err := l.source.Read(ctx, func(source *pg.Conn) error {
+		if l.snapshot.Recorded {
+			return schema.CopyEventTriggers(ctx, source, l.conn)
+		}
+		return schema.CopyEnumLabels(ctx, source, l.conn, l.Selection)
+	})
+	if err != nil {
 		return err
 	}
 	restored, err := l.restored(ctx)
@@ -46,12 +48,15 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 	ours, subjects := restored.Keys(), schema.Set{}
 	for _, table := range l.snapshot.Tables {
 		switch member := l.members[table.ID]; {
+		case member != nil && table.Lapse() != "":
+			l.altered = append(l.altered, table)
 		case member == nil, ours[schema.TableKey(table)]:
 			subjects[schema.TableKey(table)] = true
 		case !table.SameLayout(member.Table), !l.snapshot.Recorded && !table.Matches(member.Table):
 			l.altered = append(l.altered, table)
 		}
 	}
+	slices.SortStableFunc(l.altered, change.ParentsFirst)
 	if len(subjects)+len(l.altered) > 0 {
 		if err := l.createFor(ctx, subjects, ours); err != nil {
 			return err
@@ -81,7 +86,7 @@ func (l *load) forgetDropped(ctx context.Context) error {
 	for _, member := range l.memberList(func(m *store.Member) bool { return byID[m.Table.ID] == nil }) {
 		slog.Warn("the table is gone from the source, and leaves the pipeline", "table", member.Table)
 		err := l.conn.Atomically(ctx, func() error {
-			if byName[member.Table.FullName()] != nil {
+			if byName[member.Table.FullName()] != nil && !member.Table.Archive() {
 				if err := l.conn.Run(ctx, "DROP "+schema.TableKey(member.Table).Kind+" IF EXISTS "+member.Table.Quoted()+" CASCADE"); err != nil {
 					return err
 				}
@@ -112,14 +117,26 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 	if err != nil {
 		return err
 	}
-	present, altered := have.Keys(), schema.Set{}
+	present, checks, err := l.reviseDefinitions(ctx, want, have)
+	if err != nil {
+		return err
+	}
+	altered, revised, kept := schema.Set{}, schema.Set{}, schema.Set{}
 	for _, table := range l.altered {
-		altered[schema.TableKey(table)] = true
+		altered[schema.TableKey(table)], revised[schema.TableKey(table)] = true, table.Lapse() != ""
+	}
+	for _, member := range l.members {
+		kept[schema.TableKey(member.Table)] = member.Kept
 	}
 	wanted := want.Belongings(func(e *schema.Entry) bool { return newcomers[e.Key] && (!present[e.Key] || ours[e.Key]) })
 	ofAltered := want.Belongings(func(e *schema.Entry) bool { return altered[e.Key] })
+	// An edit to the selection also lets in what needs these tables, such as views and the foreign keys of others.
+	freed := want.Dependents(func(e *schema.Entry) bool {
+		return revised[e.Key] || newcomers[e.Key] && (l.snapshot.Recorded || !l.Selection.Whole())
+	})
+	asItIs := want.Belongings(func(e *schema.Entry) bool { return kept[e.Key] || newcomers[e.Key] && present[e.Key] && !ours[e.Key] })
 	for _, e := range want {
-		wanted[e.Key] = wanted[e.Key] || ofAltered[e.Key] && !e.Late
+		wanted[e.Key] = wanted[e.Key] || ofAltered[e.Key] && !e.Late || freed[e.Key] && !asItIs[e.Key]
 	}
 	wanted = want.Needed(wanted)
 	// A new column may need a type that is missing, and a sequence that is missing may need the new column.
@@ -136,7 +153,7 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 	if err != nil {
 		return err
 	}
-	l.late = append(second.Where(func(e *schema.Entry) bool { return ofAltered[e.Key] }), l.late...) // an identity needs NOT NULL first
+	l.late = slices.Concat(second.Where(func(e *schema.Entry) bool { return ofAltered[e.Key] }), checks, l.late) // an identity needs NOT NULL first
 	return second.Without(ofAltered).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
 }
 
@@ -206,7 +223,11 @@ func (l *load) conform(ctx context.Context, table *change.Table) error {
 
 func (l *load) alter(ctx context.Context, member *store.Member, after *change.Table) error {
 	return l.conn.Atomically(ctx, func() error {
-		if err := conformTable(ctx, l.conn, member.Table, after); err != nil {
+		before, err := l.present(ctx, member.Table, after)
+		if err == nil {
+			err = conformTable(ctx, l.conn, before, after)
+		}
+		if err != nil {
 			return err
 		}
 		member.Table = after

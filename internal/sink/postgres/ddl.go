@@ -125,7 +125,7 @@ func (a *alteration) record(ctx context.Context) error {
 	behind := a.Behind()
 	var members []*store.Member
 	for _, t := range a.Tables {
-		if t.After == nil || targets[t.After.FullName()] == nil && a.passed {
+		if t.After == nil || targets[t.After.FullName()] == nil && (a.passed || a.ownRows(t.After)) {
 			if t.Before != nil {
 				err = a.forget(ctx, a.conn, t.Before.ID)
 			}
@@ -157,6 +157,11 @@ func (a *alteration) record(ctx context.Context) error {
 		slog.Info("followed a schema change", "statement", abbreviate(a.Command.Text))
 	}
 	return a.remember(ctx, a.conn, a.Command)
+}
+
+// ownRows reports whether a table is a materialized view that the selection may have left out, or left columns out of.
+func (s *Sink) ownRows(table *change.Table) bool {
+	return table.Kind == change.Materialized && s.Selection.Hides()
 }
 
 // tidy deals with what a replay leaves on the target only.
@@ -211,7 +216,10 @@ func (a *alteration) update(ctx context.Context, t change.TableChange, target *c
 	if a.Command == nil {
 		return member, nil
 	}
-	replayed := !a.passed && !a.Command.Provisional
+	if t.After.Lapse() != "" { // a Load sees to its columns too
+		return member, a.invalidate(ctx, a.conn, t.After.Lapse(), member)
+	}
+	replayed := !a.passed && !a.Command.Provisional && !a.ownRows(t.After)
 	if differences := schema.Columns(t.After, target, !member.Kept); len(differences) > 0 && replayed {
 		return nil, a.stop(fmt.Sprintf("afterwards, %s is %s", differences[0].Object, differences[0].Problem))
 	}

@@ -19,7 +19,9 @@ func (a *alteration) conform(ctx context.Context) error {
 			continue
 		}
 		reason := "its schema changed in a way that was not recorded"
-		if !t.Rewritten && member.State == store.Ready {
+		if lapse := t.After.Lapse(); lapse != "" {
+			member.Table, reason = member.Table.Lapsed(lapse), lapse
+		} else if !t.Rewritten && member.State == store.Ready {
 			err := conformTable(ctx, a.conn, member.Table, t.After)
 			if err == nil || pg.Transient(err) {
 				return err

@@ -58,7 +58,8 @@ func (a *alteration) run(ctx context.Context) error {
 	if err == nil || pg.Transient(err) {
 		return err
 	}
-	if pg.Is(err, pg.UndefinedTable) && !a.Selection.AllTables() {
+	if pg.Is(err, pg.UndefinedTable) && !a.Selection.Whole() ||
+		pg.Is(err, pg.UndefinedColumn, pg.UndefinedObject, pg.UndefinedFunction) && a.Selection.Reshapes() {
 		return a.doWithoutOutsider(ctx, err)
 	}
 	if mended, mendErr := a.mend(ctx, err); mendErr != nil {
@@ -131,7 +132,7 @@ func (a *alteration) doWithoutOutsider(ctx context.Context, cause error) error {
 			}
 		}
 	}
-	slog.Warn("left out what a schema change did with a table that is not replicated", "statement", a.Command.Text)
+	slog.Warn("left out what a schema change did with something that is not replicated", "statement", a.Command.Text)
 	a.passed = true
 	return nil
 }

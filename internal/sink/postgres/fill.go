@@ -44,9 +44,15 @@ func (l *load) fill(ctx context.Context) error {
 	if err := l.copy(ctx, tables); err != nil {
 		return err
 	}
-	again, err := l.reconcile(ctx, slices.DeleteFunc(slices.Clone(tables), func(f *filling) bool { return !f.compare || f.err != nil }))
+	compared := func(lapsed bool) []*filling {
+		return slices.DeleteFunc(slices.Clone(tables), func(f *filling) bool { return !f.compare || f.err != nil || lapsed != (f.Table.Lapse() != "") })
+	}
+	again, err := l.reconcile(ctx, compared(false), l.assertEpoch())
 	if err == nil {
 		err = l.copy(ctx, again)
+	}
+	if err == nil {
+		err = l.rebuild(ctx, compared(true))
 	}
 	if err != nil {
 		return err
@@ -101,8 +107,8 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 	var tables []*filling
 	var fresh []*store.Member
 	for i, member := range members {
-		f := &filling{Member: member, description: descriptions[i], size: sizes[i], compare: occupied[member.Table.ID]}
-		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Text: !f.takesBinary(f.Table), Write: f.write, Limit: l.Limit}
+		f := &filling{Member: member, description: descriptions[i], size: sizes[i], compare: occupied[member.Table.ID] || member.Table.Lapse() != ""}
+		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Text: !f.takesBinary(f.Table) || f.Table.Masked(), Write: f.write, Limit: l.Limit}
 		if f.State, f.Bytes = store.Copying, f.size.Bytes; !f.compare {
 			f.chunks, fresh = f.size.Chunks(nil), append(fresh, member)
 		} else if !l.copied {
@@ -229,12 +235,25 @@ func (f *filling) insert(ctx context.Context, conn *pg.Conn, rows io.Reader, onC
 	if err != nil {
 		return err
 	}
+	var matches []string
+	for i, c := range stored {
+		if f.Table.Archive() && f.compare && slices.Contains(f.Table.Key, c.Name) {
+			matches = append(matches, fmt.Sprintf("t.%s = s.%s", change.Quote(c.Name), values[i]))
+		}
+	}
+	if len(matches) > 0 { // of an archive's rows, only those that these replace may go
+		older := "DELETE FROM ONLY " + f.Table.Quoted() + " t USING pg_temp.lockstep_rows s WHERE " + strings.Join(matches, " AND ")
+		if err := conn.Run(ctx, f.runAs(f.Table, older, "NULL")); err != nil {
+			return err
+		}
+	}
 	insert := "INSERT INTO " + f.into() + " OVERRIDING SYSTEM VALUE SELECT " + strings.Join(values, ", ") + " FROM pg_temp.lockstep_rows" + onConflict
 	return conn.Run(ctx, f.runAs(f.Table, insert, "NULL")+"; DISCARD TEMP")
 }
 
 // reconcile repairs the rows that differ. It returns the tables in which too many do, emptied to be copied again.
-func (l *load) reconcile(ctx context.Context, tables []*filling) (again []*filling, err error) {
+// Each table's transaction ends with the SQL in also.
+func (l *load) reconcile(ctx context.Context, tables []*filling, also string) (again []*filling, err error) {
 	if len(tables) == 0 {
 		return nil, nil
 	}
@@ -265,13 +284,22 @@ func (l *load) reconcile(ctx context.Context, tables []*filling) (again []*filli
 			return f.note(change.ErrMoved)
 		case d.Equal():
 			return nil
+		case f.Table.Archive():
+			pipe := f.pipe
+			pipe.Text, pipe.Write = true, func(ctx context.Context, conn *pg.Conn, rows io.Reader) error { return f.insert(ctx, conn, rows, "") }
+			if err := pipe.Repair(ctx, l.conn, d, also); err != nil || !d.Incomplete {
+				return f.note(err)
+			}
+			return f.note(change.ErrMoved) // the next Load goes on with the rest
+		case d.Incomplete && f.Table.Lapse() != "":
+			return f.note(l.replace(ctx, f))
 		case d.Incomplete:
 			slog.Info("too many rows differ, so the table is copied again", "table", f.Table)
 			f.chunks, f.mayConflict, again = f.size.Chunks(nil), false, append(again, f)
 			return errors.Join(empty(ctx, l.conn, f.Table), l.forgetChunks(ctx, []*store.Member{f.Member}))
 		}
 		slog.Info("repairing rows", "table", f.Table, "deleted", len(d.Extra), "written", len(d.Missing))
-		return f.note(f.pipe.Repair(ctx, l.conn, d, l.assertEpoch()))
+		return f.note(f.pipe.Repair(ctx, l.conn, d, also))
 	})
 	return again, err
 }

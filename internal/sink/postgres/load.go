@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -21,45 +22,103 @@ type load struct {
 	snapshot *change.Snapshot
 	source   *pg.Snapshot
 	conn     *pg.Conn // with ordinary planner settings, unlike the sink's
+	copied   bool     // the sink's, when this began
+	started  time.Time
 
-	late    schema.Plan // indexes, constraints and triggers, which come after the rows
-	altered []*change.Table
-	loading []*store.Member
-	moved   map[uint32]bool // DDL overtook the snapshot, so they wait for the next
+	unwanted schema.Set               // what the tables' views keep from the target
+	lapsed   map[uint32]*change.Table // the tables whose rows are being replaced, as they will be afterwards
+	late     schema.Plan              // indexes, constraints and triggers, which come after the rows
+	built    schema.Set               // those of them that Fill has made
+	altered  []*change.Table
+	loading  []*store.Member
+	moved    map[uint32]bool // DDL overtook the snapshot, so they wait for the next
 }
 
 // Load implements change.Sink.
-func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) (err error) {
-	l := &load{Sink: s, snapshot: snapshot, moved: map[uint32]bool{}}
-	if l.source, err = s.Source.Import(ctx, snapshot.Name); err != nil {
+func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) error {
+	l, err := s.Prepare(ctx, snapshot)
+	if err != nil {
 		return err
 	}
-	defer l.source.Close()
-	if l.conn, err = s.db.Connect(ctx); err != nil {
+	defer l.Close()
+	if err := l.Fill(ctx); err != nil {
 		return err
 	}
-	defer l.conn.Close()
+	return l.Finish(ctx)
+}
 
-	started := time.Now()
-	if s.position == 0 { // for the rate at which WAL piles up meanwhile
-		s.asOf = started
-		if err := s.commit(ctx, false); err != nil {
-			return err
-		}
+// Prepare implements change.Overlapper.
+func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change.Loading, err error) {
+	l := &load{Sink: s, snapshot: snapshot, copied: s.copied, started: time.Now(), moved: map[uint32]bool{}, lapsed: map[uint32]*change.Table{}}
+	if l.source, err = s.Source.Import(ctx, snapshot.Name); err != nil {
+		return nil, err
+	}
+	if l.conn, err = s.db.Connect(ctx); err == nil && s.position == 0 { // for the rate at which WAL piles up meanwhile
+		s.asOf = l.started
+		err = s.commit(ctx, false)
 	}
 	schemaStep := l.catchUpSchema
-	if !s.copied {
+	if !l.copied {
 		schemaStep = l.copySchema
 	}
-	for _, step := range []func(context.Context) error{schemaStep, l.laterSequences, l.fill, l.complete, l.refresh, l.finish} {
+	if err == nil {
+		err = inTurn(ctx, schemaStep, l.laterSequences)
+	}
+	if err != nil {
+		l.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+func inTurn(ctx context.Context, steps ...func(context.Context) error) error {
+	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			return err
 		}
 	}
-	if len(l.loading) > 0 {
-		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(started).Round(time.Millisecond))
-	}
 	return nil
+}
+
+// Fill uses nothing of the sink's that changes. Its members are its own once the sink has resumed.
+func (l *load) Fill(ctx context.Context) error { return inTurn(ctx, l.fill, l.index) }
+
+func (l *load) Tables() (tables []*change.Table) {
+	for _, member := range l.loading {
+		if !l.moved[member.Table.ID] {
+			tables = append(tables, cmp.Or(l.lapsed[member.Table.ID], member.Table))
+		}
+	}
+	return tables
+}
+
+func (l *load) CatchUp(ctx context.Context, batch *change.Batch) error {
+	if batch.Schema != nil && len(batch.Schema.Tables) > 0 {
+		return change.ErrMoved
+	}
+	changes := slices.DeleteFunc(batch.Changes, func(c change.Change) bool { return l.skipped[skip{Commit: batch.Transactions[c.Transaction].Commit}] })
+	if err := l.applyRows(ctx, batch, changes); err != nil || batch.Partial || !l.Sink.conn.InTransaction() {
+		return err
+	}
+	return l.commit(ctx, false)
+}
+
+func (l *load) Finish(ctx context.Context) error {
+	for _, member := range l.loading {
+		l.members[member.Table.ID] = member
+	}
+	err := inTurn(ctx, l.complete, l.refresh, l.finish)
+	if err == nil && len(l.loading) > 0 {
+		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(l.started).Round(time.Millisecond))
+	}
+	return err
+}
+
+func (l *load) Close() {
+	l.source.Close()
+	if l.conn != l.Sink.conn {
+		l.conn.Close()
+	}
 }
 
 // laterSequences creates those that no recorded command has, and that no table brings along.
@@ -136,8 +195,8 @@ func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
 	return l.follow(ctx, l.conn, changed)
 }
 
-// complete creates what comes after the rows, indexes in parallel.
-func (l *load) complete(ctx context.Context) error {
+// index builds the indexes, in parallel.
+func (l *load) index(ctx context.Context) error {
 	if err := l.setState(ctx, store.Indexing); err != nil {
 		return err
 	}
@@ -164,13 +223,16 @@ func (l *load) complete(ctx context.Context) error {
 			tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return conn.Run(ctx, "ANALYZE "+m.Table.Quoted()) })
 		}
 	}
-	if err := l.db.Parallel(ctx, l.Workers, tasks); err != nil {
-		return err
-	}
+	l.built = indexes.Keys()
+	return l.db.Parallel(ctx, l.Workers, tasks)
+}
+
+// complete creates the rest of what comes after the rows. Foreign keys need both of their tables at one position.
+func (l *load) complete(ctx context.Context) error {
 	if err := l.tighten(ctx); err != nil {
 		return err
 	}
-	if err := l.late.Without(indexes.Keys()).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return l.retryKey(ctx, e, err) }); err != nil {
+	if err := l.late.Without(l.built).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return l.retryKey(ctx, e, err) }); err != nil {
 		return err
 	}
 	if len(l.late) == 0 {
@@ -208,7 +270,7 @@ func (l *load) retryKey(ctx context.Context, e *schema.Entry, err error) error {
 func (l *load) postpone(ctx context.Context, member *store.Member, reason string) error {
 	slog.Info("the table will be copied under a later snapshot", "table", member.Table, "because", reason)
 	l.moved[member.Table.ID], member.State, member.Reason = true, store.Waiting, reason
-	if !l.copied { // part of a table could break a constraint that is yet to be made
+	if !l.copied && (!member.Kept || !member.Table.Archive()) { // part of a table could break a constraint that is yet to be made
 		if err := empty(ctx, l.conn, member.Table); err != nil {
 			return err
 		}
@@ -291,11 +353,21 @@ func (l *load) finish(ctx context.Context) error {
 			return err
 		}
 	}
+	l.conn.Close()
 	l.conn = l.Sink.conn
 	if err := l.begin(ctx); err != nil {
 		return err
 	}
 	if err := l.setState(ctx, store.Ready); err != nil {
+		return err
+	}
+	var revised []*store.Member
+	for id, table := range l.lapsed {
+		if !l.moved[id] {
+			l.members[id].Table, revised = table, append(revised, l.members[id])
+		}
+	}
+	if err := store.SaveMembers(ctx, l.conn, l.ID, revised...); err != nil {
 		return err
 	}
 	var covered []*change.Command
@@ -313,7 +385,7 @@ func (l *load) finish(ctx context.Context) error {
 	if starting {
 		l.position = l.snapshot.Position
 	}
-	l.copied, l.adopt = true, false
+	l.Sink.copied, l.adopt = true, false
 	l.countUnready()
 	return l.commit(ctx, true)
 }

@@ -32,7 +32,10 @@ func (s *Sink) discard(ctx context.Context, conn *pg.Conn, reason string, member
 	if err := s.invalidate(ctx, conn, reason, members...); err != nil {
 		return err
 	}
-	return empty(ctx, conn, shapesOf(members)...)
+	if tables := slices.DeleteFunc(shapesOf(members), (*change.Table).Archive); len(tables) > 0 {
+		return empty(ctx, conn, tables...)
+	}
+	return nil
 }
 
 // follow guards tables and holds back what would act on their rows.

@@ -12,33 +12,43 @@ import (
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
 	"lockstep/internal/schema"
+	"lockstep/internal/selection"
 )
 
 // Plans returns what the target should have of the source's schema, and what it has, as their snapshots see them.
-func Plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, selection config.Selection) (want, have schema.Plan, err error) {
+func Plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, chosen config.Selection) (want, have schema.Plan, err error) {
+	want, have, _, err = plans(ctx, source, target, tables, chosen)
+	return want, have, err
+}
+
+func plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, chosen config.Selection) (want, have schema.Plan, unwanted schema.Set, err error) {
 	var majors [2]int
 	snapshots := [2]*pg.Snapshot{source, target}
 	for i, snapshot := range snapshots {
 		if err := snapshot.Read(ctx, func(conn *pg.Conn) error { majors[i] = conn.Major; return nil }); err != nil {
-			return nil, nil, err
+			return nil, nil, nil, err
 		}
 	}
 	var plans [2]schema.Plan
-	group, ctx := errgroup.WithContext(ctx)
+	group, dumping := errgroup.WithContext(ctx)
 	for i, snapshot := range snapshots {
 		group.Go(func() error {
-			return snapshot.Read(ctx, func(conn *pg.Conn) (err error) {
-				if plans[i], err = schema.Dump(ctx, conn, snapshot.Name, max(majors[0], majors[1])); err != nil {
+			return snapshot.Read(dumping, func(conn *pg.Conn) (err error) {
+				if plans[i], err = schema.Dump(dumping, conn, snapshot.Name, max(majors[0], majors[1])); err != nil {
 					return err
 				}
-				return plans[i].RestoreIdentities(ctx, conn)
+				return plans[i].RestoreIdentities(dumping, conn)
 			})
 		})
 	}
 	if err := group.Wait(); err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
-	return plans[0].For(tables, selection), plans[1], nil
+	err = source.Read(ctx, func(conn *pg.Conn) (err error) {
+		want, unwanted, err = selection.Plan(ctx, conn, plans[0], tables, chosen)
+		return err
+	})
+	return want, plans[1], unwanted, err
 }
 
 // plans also creates the roles that the source's objects name.
@@ -48,7 +58,7 @@ func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
 		return nil, nil, err
 	}
 	defer target.Close()
-	if want, have, err = Plans(ctx, l.source, target, l.snapshot.Tables, l.Selection); err != nil {
+	if want, have, l.unwanted, err = plans(ctx, l.source, target, l.snapshot.Tables, l.Selection); err != nil {
 		return nil, nil, err
 	}
 	late := want.Dependents(func(e *schema.Entry) bool { return e.Late })

@@ -89,6 +89,7 @@ func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table
 	if err != nil {
 		return nil, err
 	}
+	known = change.Sources(known)
 	var suspects []uint32
 	if records { // spare the server from describing tables that cannot have changed unseen
 		var ids, listings []uint32
@@ -114,7 +115,7 @@ func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table
 	var drifted, unpublished []uint32
 	for _, table := range tables {
 		switch before := byID[table.ID]; {
-		case before == nil && (table.Published() || s.Selects(table)),
+		case before == nil && s.Selects(table),
 			before != nil && (table.Listing != before.Listing || table.Owner != before.Owner || !records && !table.Matches(before)):
 			drifted = append(drifted, table.ID)
 		case before != nil && !before.Published() && table.Kind == change.Ordinary && !table.Unlogged:

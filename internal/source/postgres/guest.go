@@ -111,6 +111,9 @@ func (s *stream) noticeTable(ctx context.Context, id uint32, described *relation
 	return nil
 }
 
+// unknownColumn is past any real column's number, so that one which cannot be placed is never taken for another.
+const unknownColumn = 2000
+
 // shape returns the first of some shapes that fits the description, or else one that is pieced together from them.
 func (r *relation) shape(id uint32, shapes []*change.Table) *change.Table {
 	table := change.Table{ID: id, Kind: change.Ordinary}
@@ -125,7 +128,7 @@ func (r *relation) shape(id uint32, shapes []*change.Table) *change.Table {
 	var identity []string
 	table.Columns = nil
 	for i, f := range r.fields {
-		column := change.Column{Number: int16(i + 1), Name: f.Name, TypeID: f.TypeID, Modifier: f.Modifier, NotNull: f.Identity && !r.full}
+		column := change.Column{Number: int16(unknownColumn + i), Name: f.Name, TypeID: f.TypeID, Modifier: f.Modifier, NotNull: f.Identity && !r.full}
 		for _, shape := range shapes {
 			if c := shape.Column(f.Name); c != nil && c.TypeID == f.TypeID && c.Modifier == f.Modifier {
 				column = *c

@@ -168,6 +168,26 @@ func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
 	return nil
 }
 
+// Withdraw takes tables out of a publication that lists them, and gives them back their replica identities.
+func (s *Source) Withdraw(ctx context.Context, tables []*change.Table) error {
+	if len(tables) == 0 || s.guest() {
+		return nil
+	}
+	return s.Primary.Use(ctx, func(conn *pg.Conn) error {
+		for _, table := range tables {
+			names, err := pg.Rows[change.Name](ctx, conn, `SELECT nspname, relname FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+				JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = $1 AND prrelid = $2`, s.Publication(), table.ID)
+			if len(names) > 0 {
+				err = conn.Gently(ctx, names[0], "ALTER PUBLICATION "+change.Quote(s.Publication())+" DROP TABLE ONLY "+names[0].Quoted())
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return restoreIdentities(ctx, conn)
+	})
+}
+
 // Unpublish undoes Publish and drops the pipeline's slots.
 func (s *Source) Unpublish(ctx context.Context) error {
 	if err := s.DropSlots(ctx); err != nil {

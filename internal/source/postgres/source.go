@@ -41,12 +41,8 @@ func (s *Source) Slot() string { return cmp.Or(s.GuestSlot, fmt.Sprint(s.ownPref
 // ownPrefix starts the names of the only slots that the pipeline may drop, or take from another process.
 func (s *Source) ownPrefix() string { return "lockstep_" + s.ID + "_" }
 
-// Selects reports whether the patterns choose a table. A partition goes with the table that it is part of.
-func (s *Source) Selects(table *change.Table) bool {
-	names := append([]change.Name{table.FullName()}, table.Ancestors...)
-	return slices.ContainsFunc(names, func(n change.Name) bool { return s.Selection.Table(n.Schema, n.Name) }) &&
-		!slices.ContainsFunc(names, func(n change.Name) bool { return s.Selection.ExcludesTable(n.Schema, n.Name) })
-}
+// Selects reports whether the patterns choose a table.
+func (s *Source) Selects(table *change.Table) bool { return s.Selection.Chooses(table) }
 
 // Tables returns the tables that belong to the pipeline: those that the patterns choose, and those that they chose
 // under an earlier name and so are still published.
