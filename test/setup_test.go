@@ -248,7 +248,7 @@ func TestTablePatterns(t *testing.T) {
 	p.Target.selects("SELECT string_agg(schemaname || '.' || tablename, ' ' ORDER BY tablename) FROM pg_tables WHERE schemaname IN ('public', 'sales')", "sales.later sales.orders")
 	p.Source.selects("SELECT relreplident FROM pg_class WHERE oid = 'sales.audit'::regclass", "d")
 	run.Kill()
-	answers(t, p.Call("run", "--table", "outside"), 2, "other tables")
+	answers(t, p.Call("run", "--map-role", "postgres=other"), 1, "--map-role cannot change")
 	p.Must("cutover", "--yes", "--reverse")
 	p.Source.SQL("INSERT INTO outside DEFAULT VALUES") // what is left out is not fenced
 	p.Target.SQL("INSERT INTO sales.orders DEFAULT VALUES; INSERT INTO sales.later VALUES (2)")

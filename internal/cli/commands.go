@@ -9,13 +9,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"lockstep/internal/config"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
 	"lockstep/internal/store"
 )
 
 var (
-	selecting = []string{"table", "exclude-table", "sequence", "exclude-sequence", "map-role", "subscribers-ready"}
+	selecting = slices.Concat(config.SelectionFlags, []string{"map-role", "subscribers-ready"})
 	copying   = []string{"workers", "copy-rate", "wal-budget", "spool", "spool-limit"}
 	serving   = []string{"listen", "tls-cert", "tls-key", "alert-webhook"}
 )

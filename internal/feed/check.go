@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"lockstep/internal/change"
+	"lockstep/internal/config"
 	"lockstep/internal/debezium"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
@@ -20,6 +21,9 @@ func (f *Feed) Check(ctx context.Context) (pair.Report, error) {
 	l, err := f.open(ctx)
 	defer l.close()
 	if err != nil {
+		return nil, err
+	}
+	if _, err := l.choose(f.Selection); err != nil {
 		return nil, err
 	}
 	return l.check(ctx)
@@ -39,6 +43,14 @@ func (l *link) check(ctx context.Context) (pair.Report, error) {
 	report, err := pair.CheckSource(ctx, settings, l.source, l.primary, fresh && slot == nil, l.guest())
 	if err != nil {
 		return nil, err
+	}
+	var stored config.Selection
+	if !fresh {
+		stored = l.state.Settings.Selection
+	}
+	_, edits, err := l.review(ctx, stored)
+	if report = append(report, edits...); err != nil || len(edits.Of(pair.Obstacle)) > 0 {
+		return report, err
 	}
 	add := func(level pair.Level, text, remedy string) {
 		report = append(report, pair.Finding{Level: level, Text: text, Remedy: remedy})

@@ -26,6 +26,9 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 	if l.state.Settings == nil {
 		return pair.ErrNoPipeline
 	}
+	if err := l.unedited(); err != nil {
+		return err
+	}
 	patterns := f.Tables
 	if slices.Equal(patterns, l.settings.Selection.Tables) { // as when every command reads the same file
 		patterns = nil
@@ -63,7 +66,7 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 		return f.Wait(ctx)
 	}
 	whole := *f
-	whole.Selection = config.Selection{}
+	whole.Selection = config.Selection{Editing: config.Editing{MaskKey: f.MaskKey}}
 	return whole.Run(ctx, true)
 }
 

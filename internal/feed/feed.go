@@ -167,12 +167,17 @@ func (l *link) generated(ctx context.Context) (bool, error) {
 		l.stream().Publication(), !l.guest() && l.conn.Major >= 18)
 }
 
-// tables returns those that the pipeline should have now.
+// tables returns those that the pipeline should have now, as they are to be sent.
 func (l *link) tables(ctx context.Context) ([]*change.Table, error) {
+	list := l.stream().Tables
 	if l.guest() {
-		return source.Guest{Source: l.stream()}.Tables(ctx, l.conn)
+		list = source.Guest{Source: l.stream()}.Tables
 	}
-	return l.stream().Tables(ctx, l.conn)
+	tables, err := list(ctx, l.conn)
+	if err != nil {
+		return nil, err
+	}
+	return l.selector().Tables(ctx, tables, l.state.Shapes())
 }
 
 // write runs work on the source's primary.

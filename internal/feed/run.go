@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"lockstep/internal/change"
+	"lockstep/internal/config"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
 	"lockstep/internal/pipeline"
@@ -25,6 +26,7 @@ type runner struct {
 	// known is set once the pipeline has been seen to exist. Until then, a failure to connect is more likely a wrong URL
 	// than an outage.
 	known, started, vetted bool
+	revised                bool            // the selection that it was given has been stored
 	stopping               context.Context // ends when the process is asked to stop
 }
 
@@ -62,6 +64,14 @@ func (f *Feed) Run(ctx context.Context, untilCaughtUp bool) error {
 	}
 }
 
+// given returns the command's selection until that has been stored. A later edit is another process's, and stands.
+func (r *runner) given() config.Selection {
+	if r.revised {
+		return config.Selection{Editing: config.Editing{MaskKey: r.MaskKey}}
+	}
+	return r.Selection
+}
+
 func passing(err error) bool {
 	return pg.Transient(err) || errors.Is(err, change.ErrMoved) || errors.Is(err, context.Canceled) || pg.Is(err, pg.InternalError)
 }
@@ -72,9 +82,10 @@ func (r *runner) once(ctx context.Context, untilCaughtUp bool) error {
 	if r.known = r.known || err == nil || l.state != nil && l.state.Settings != nil; err != nil {
 		return err
 	}
-	if !r.IsZero() && !r.Equal(l.settings.Selection) {
-		return errors.New("the pipeline was set up with other tables: leave --table and --exclude-table out to go on with the stored ones, or lockstep drop it")
+	if err := l.revise(ctx, r.given()); err != nil {
+		return err
 	}
+	r.revised = l.state.Settings != nil
 	group, ctx := errgroup.WithContext(ctx)
 	if untilCaughtUp { // which another process may bring about
 		group.Go(func() error {
@@ -105,6 +116,9 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 	if e.state.Settings == nil && r.started {
 		return pair.ErrNoPipeline
 	}
+	if _, err := e.choose(r.given()); err != nil {
+		return err
+	}
 	if !r.vetted || e.state.Settings == nil { // a slot that it has been waiting for may have gone
 		if err := e.vet(ctx, !r.vetted); err != nil {
 			return err
@@ -117,13 +131,13 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 	if err := e.prepare(ctx, e.settings.OnGap == "resend"); err != nil {
 		return err
 	}
-	r.started = true
+	r.started, r.revised = true, true
 	slog.Info("running", "pipeline", r.Name, "from", r.source.Label, "to", e.out.Label(), "position", e.state.Position)
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	p := &pipeline.Pipeline{Source: events{e.source}, Sink: e.sink, Errands: make(chan func(context.Context) error, 1)}
+	p := &pipeline.Pipeline{Source: events{e.selector().Source(e.source)}, Sink: e.sink, Errands: make(chan func(context.Context) error, 1)}
 	if e.guest() {
-		p.Source = events{source.Guest{Source: e.source}}
+		p.Source = events{e.selector().Source(source.Guest{Source: e.source})}
 	}
 	u := upkeep{engine: e, pipeline: p, told: time.Now()}
 	p.Reached = func(position change.LSN, level bool) {

@@ -267,6 +267,10 @@ func (c *cutover) refreshViews(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	for _, table := range tables {
+		name := c.selection(c.from).TableName(table.FullName())
+		table.Schema, table.Name = name.Schema, name.Name
+	}
 	return sink.Refresh(ctx, c.to.conn, tables)
 }
 
@@ -276,7 +280,9 @@ func (c *cutover) guardLeader(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return c.from.write(ctx, func(conn *pg.Conn) error { return store.Guard(ctx, conn, c.id(), store.TablesOf(members)) })
+	return c.from.write(ctx, func(conn *pg.Conn) error {
+		return store.Guard(ctx, conn, c.id(), change.Sources(store.TablesOf(members)))
+	})
 }
 
 // syncOutsideStream brings over sequences and large objects.

@@ -122,7 +122,7 @@ func (l *link) retire(ctx context.Context, old, leader *side) (strays []string, 
 	if err == nil && slot != nil && !slot.Lost() {
 		var members []store.Member
 		if members, err = store.Members(ctx, leader.conn, id); err == nil {
-			strays, err = written(ctx, src, old, f.Position, store.TablesOf(members))
+			strays, err = written(ctx, src, old, f.Position, change.Sources(store.TablesOf(members)))
 		}
 		if err == nil && len(strays) == 0 && old.end.Following() { // the last verify holds for the way back too
 			err = store.Update(ctx, old.conn, id, "verified_at = $2", f.VerifiedAt)

@@ -224,9 +224,13 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 	for _, finding := range report.Of(Warning) {
 		slog.Warn(finding.Text, "advice", finding.Remedy)
 	}
+	chosen, _, err := l.wanted()
+	if err != nil {
+		return err
+	}
 	slog.Info("creating the schema lockstep on the target")
 	err = store.Create(ctx, l.away.conn, store.End{ID: store.NewID(), Name: l.Name, PeerSystem: l.home.System, PeerDatabase: l.home.Database,
-		PeerLabel: l.home.db.Label, Selection: l.Selection, Limits: l.limits(), Follower: &store.Follower{Adopt: adopt}})
+		PeerLabel: l.home.db.Label, Selection: chosen, Limits: l.limits(), Follower: &store.Follower{Adopt: adopt}})
 	if err != nil {
 		return err
 	}
@@ -235,9 +239,8 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 
 // adoptSettings holds what the command was given against what the pipeline was set up with.
 func (l *link) adoptSettings(ctx context.Context) error {
-	if given := l.Selection; !given.IsZero() && !given.Equal(l.away.end.Selection) {
-		return fmt.Errorf("the pipeline was set up with other tables, sequences or roles: leave those settings out to go on with " +
-			"the stored ones; or lockstep drop, then lockstep resync with the new ones")
+	if err := l.revise(ctx); err != nil {
+		return err
 	}
 	for _, s := range []*side{l.home, l.away} {
 		if limits := l.limits(); s.end != nil && s.end.Limits != limits {

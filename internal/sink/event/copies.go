@@ -35,7 +35,25 @@ func (r *rows) define(ctx context.Context, op TableOp, t *Table) error {
 	return r.out.Define(ctx, &TableEvent{Op: op, Table: t, Before: before, Place: r.place()})
 }
 
+// abandon forgets a copy, and leaves it in the Output.
+func (r *rows) abandon(id uint32) {
+	if t := r.State.Copies[id]; t != nil {
+		delete(r.State.Copies, id)
+		delete(r.holders, t.Name)
+		r.touch(id)
+	}
+}
+
+// archives reports whether a table's copy keeps rows that the source has deleted.
+func (r *rows) archives(id uint32) bool {
+	m, t := r.State.Tables[id], r.State.Copies[id]
+	return m != nil && t != nil && !t.Filling && m.Table.Archive()
+}
+
 func (r *rows) drop(ctx context.Context, id uint32) error {
+	if r.archives(id) {
+		r.abandon(id)
+	}
 	if t := r.State.Copies[id]; t != nil {
 		return r.define(ctx, Drop, t)
 	}
@@ -44,6 +62,15 @@ func (r *rows) drop(ctx context.Context, id uint32) error {
 
 // begin starts a new copy of a table that has just been described.
 func (r *rows) begin(ctx context.Context, op TableOp, t *Table, filling bool) error {
+	if m := r.State.Tables[t.ID]; r.archives(t.ID) { // its rows are sent into the copy that it has
+		if t.Key == nil || !r.State.Copies[t.ID].same(t) {
+			return &change.Stop{Table: t.String(), Cause: "a new copy of the table would lack the rows that it has kept and the source has deleted",
+				Remedy: "run with --exclude-table, which leaves it as it is; then add it again with --rename-table"}
+		}
+		m.Behind, m.Begun, m.NextPage, m.Done = true, true, 0, 0
+		r.touch(t.ID)
+		return nil
+	}
 	if known := r.State.Copies[t.ID]; known != nil && known.Name != t.Name {
 		if err := r.drop(ctx, t.ID); err != nil {
 			return err

@@ -92,7 +92,10 @@ func (s *Sink) adopt(tables []*change.Table) {
 		case m.Table.Listing != table.Listing || !table.Matches(m.Table) || m.Table.File != table.File || m.Table.Owner != table.Owner:
 			s.follow(change.TableChange{Before: m.Table, After: table, Rewritten: table.RewrittenSince(m.Table)})
 		}
-		if m = s.State.Tables[table.ID]; m.Behind && m.File != table.File {
+		if m = s.State.Tables[table.ID]; table.View != nil { // a stored one lacks the masks' key
+			m.Table = table
+		}
+		if m.Behind && m.File != table.File {
 			m.File, m.NextPage, m.Done = table.File, 0, 0
 			s.touch(table.ID)
 		}
@@ -114,10 +117,10 @@ type reader func(ctx context.Context, t *source, row change.Row, mark string) er
 // source is a table that is being read.
 type source struct {
 	*Member
-	size   reconcile.Size
-	layout *change.Layout
-	copy   *Table // in an Output
-	query  string
+	size    reconcile.Size
+	layout  *change.Layout
+	copy    *Table // in an Output
+	columns []change.Column
 }
 
 type chunk struct {
@@ -170,7 +173,7 @@ func (s *Sink) sentColumns(table *change.Table) []change.Column {
 }
 
 func (l *loader) sourceOf(m *Member) *source {
-	return &source{Member: m, layout: l.layoutOf(m.Table), query: "SELECT " + pg.ColumnList(l.sentColumns(m.Table)) + " FROM ONLY " + m.Table.Quoted() + " WHERE "}
+	return &source{Member: m, layout: l.layoutOf(m.Table), columns: l.sentColumns(m.Table)}
 }
 
 func (t *source) perPage() int64 { return max(t.size.Bytes/max(t.size.Pages, 1), 1) }
@@ -263,20 +266,16 @@ func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 		if c.opening != "" {
 			mark = c.opening
 		}
-		rows := conn.PgConn().ExecParams(ctx, c.query+c.Where(), nil, nil, nil, nil)
-		for err == nil && rows.NextRow() {
+		return reconcile.Scan(ctx, conn, c.Table, c.columns, c.Where(), func(values [][]byte) (err error) {
 			if c.only = c.last == nil; !c.only {
 				err, mark = send(sending, c.source, c.last, mark), "true"
 			}
-			c.last = binary.BigEndian.AppendUint16(c.last[:0], uint16(len(rows.Values())))
-			for _, content := range rows.Values() {
+			c.last = binary.BigEndian.AppendUint16(c.last[:0], uint16(len(values)))
+			for _, content := range values {
 				c.last = appendValue(c.last, content)
 			}
-		}
-		if _, closeErr := rows.Close(); err == nil {
-			err = closeErr
-		}
-		return err
+			return err
+		})
 	})
 }
 
@@ -310,7 +309,7 @@ func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string,
 // hasRows reports whether any of a table's rows have yet to be read.
 func (l *loader) hasRows(ctx context.Context, t *source) (found bool, err error) {
 	err = l.snapshot.ReadTable(ctx, t.Table, func(conn *pg.Conn) (err error) {
-		found, err = pg.Value[bool](ctx, conn, fmt.Sprintf("SELECT true FROM ONLY %s WHERE ctid >= '(%d,0)' UNION ALL SELECT false LIMIT 1", t.Table.Quoted(), t.NextPage))
+		found, err = pg.Value[bool](ctx, conn, "SELECT true"+reconcile.From(t.Table, fmt.Sprintf("ctid >= '(%d,0)'", t.NextPage))+" UNION ALL SELECT false LIMIT 1")
 		return err
 	})
 	return found, err

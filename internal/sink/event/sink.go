@@ -254,6 +254,27 @@ func (s *Sink) Resend(table *change.Table, reason string) {
 	s.touch(table.ID)
 }
 
+// Revise gives a table the shape that an edit to the selection has, and with a reason, has it sent again.
+func (s *Sink) Revise(table *change.Table, reason string) {
+	if s.State.Tables[table.ID].Table = table; reason != "" {
+		s.Resend(table, reason)
+	}
+	s.touch(table.ID)
+}
+
+// Remove lets go of a table. What an Output has of it stays, unless it is to be dropped.
+func (s *Sink) Remove(ctx context.Context, id uint32, drop bool) error {
+	delete(s.State.Tables, id)
+	if s.touch(id); s.rows == nil {
+		return nil
+	}
+	if drop {
+		return s.rows.drop(ctx, id)
+	}
+	s.rows.abandon(id)
+	return nil
+}
+
 func (s *Sink) endBatch(ctx context.Context, batch *change.Batch) error {
 	s.State.Position = batch.End
 	if !batch.AsOf.IsZero() {

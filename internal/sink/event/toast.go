@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"lockstep/internal/change"
+	"lockstep/internal/mask"
 	"lockstep/internal/pg"
 )
 
@@ -60,7 +61,7 @@ func (s *Sink) fetch(ctx context.Context, layout *change.Layout, missing []int) 
 	if err := s.awaitVisible(ctx); err != nil || len(key) == 0 || len(columns) < len(missing) {
 		return err
 	}
-	query := "SELECT " + strings.Join(columns, ", ") + " FROM ONLY " + layout.Table.Quoted() + " WHERE "
+	query := "SELECT " + strings.Join(columns, ", ") + " FROM ONLY " + layout.Table.Source().Quoted() + " WHERE "
 	result := s.conn.PgConn().ExecParams(ctx, query+strings.Join(conditions, " AND "), key, nil, nil, nil).Read()
 	if pg.Is(result.Err, pg.UndefinedFunction, "22") { // an extension's operator is not on the search path, or the key has a new type
 		result = s.conn.PgConn().ExecParams(ctx, query+strings.Join(asText, " AND "), key, nil, nil, nil).Read()
@@ -74,9 +75,24 @@ func (s *Sink) fetch(ctx context.Context, layout *change.Layout, missing []int) 
 	if pg.Is(result.Err, pg.UndefinedTable, pg.UndefinedColumn, pg.UnknownSchema) {
 		return nil
 	}
+	if len(result.Rows) != 1 {
+		return result.Err
+	}
 	for n, i := range missing {
-		if len(result.Rows) == 1 && sameType(layout.Fields[i], result.FieldDescriptions[n].DataTypeOID) {
-			s.values[i] = appendValue(nil, result.Rows[0][n])
+		value, today := result.Rows[0][n:n+1], result.FieldDescriptions[n]
+		if table := layout.Table; table.View != nil {
+			column := table.Column(layout.Fields[i].Name)
+			if today.TableOID != table.ID || today.TableAttributeNumber != uint16(column.Number) { // the name may now be a private one's
+				continue
+			}
+			masks, err := mask.NewRow(table, []change.Column{*column})
+			if err != nil {
+				return err
+			}
+			value = masks.Text(value)
+		}
+		if sameType(layout.Fields[i], today.DataTypeOID) {
+			s.values[i] = appendValue(nil, value[0])
 		}
 	}
 	return result.Err

@@ -132,7 +132,11 @@ func (w *writer) send(f *flight, t *table, v variant, effects []effect, step int
 	}
 	st := t.statement(f, v)
 	for some := range slices.Chunk(effects, step) {
-		f.execute(st, len(some), w.encode(t, v, some)...)
+		rows := len(some)
+		if t.layout.Table.Lossy() { // the row's insert may have been left out
+			rows = anyRows
+		}
+		f.execute(st, rows, w.encode(t, v, some)...)
 	}
 	for i, array := range w.arrays {
 		if cap(array) > keptBuffer {
