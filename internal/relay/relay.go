@@ -20,6 +20,7 @@ import (
 	"lockstep/internal/sink/event"
 	sink "lockstep/internal/sink/kafka"
 	"lockstep/internal/sink/mirror"
+	"lockstep/internal/sink/webhook"
 	"lockstep/internal/source/kafka"
 )
 
@@ -55,6 +56,9 @@ func New(settings config.Config) (r *Relay, err error) {
 		r.target, err = feed.ParseTarget(r.Target)
 	default:
 		r.target, err = mirror.Parse(r.Target)
+	}
+	if hook, ok := r.target.(*webhook.Target); ok && err == nil { // which can store nothing itself
+		hook.Replays, hook.Keep = true, func(owner string) (webhook.Keeper, error) { return r.cluster.Journal().Keep(owner) }
 	}
 	return r, err
 }

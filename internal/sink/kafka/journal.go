@@ -51,6 +51,11 @@ func (j Journal) State() (*Output, error) {
 	return j.cluster.open("lockstep-journal." + j.cluster.Prefix)
 }
 
+// Keep returns a place for the entries of a reader whose target cannot hold them.
+func (j Journal) Keep(owner string) (*Output, error) {
+	return j.cluster.open("lockstep-lane." + j.cluster.Prefix + "." + owner)
+}
+
 // journalOutput adds the journal's own entries to each commit. It is its own Writer.
 type journalOutput struct {
 	*Output

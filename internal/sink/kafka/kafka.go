@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -294,7 +295,7 @@ func (o *Output) Explain(err error) error {
 			"message.key.columns, or leave truncates out with skipped.operations=t")
 	case untrusted, is(kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism):
 		return o.stop(cause, "check the user, the password, and sasl, tls and ca in the "+o.role+"'s URL")
-	case o.role == "source" && is(kerr.TopicAuthorizationFailed, kerr.GroupAuthorizationFailed):
+	case o.role == "source" && !strings.HasPrefix(o.stateTopic, "lockstep-lane.") && is(kerr.TopicAuthorizationFailed, kerr.GroupAuthorizationFailed):
 		return o.stop(cause, "allow Read and DescribeConfigs on the topics "+o.Prefix+" and "+o.stateTopic+", and Read and Delete on the groups whose names start with lockstep.")
 	case is(kerr.TopicAuthorizationFailed, kerr.TransactionalIDAuthorizationFailed, kerr.ClusterAuthorizationFailed):
 		return o.stop(cause, "allow Create, Describe, DescribeConfigs and Write on the topics, Read too on "+o.stateTopic+", and Write on the transactional ID of that name")
