@@ -141,7 +141,9 @@ func (l *Lake) Read(table Shape) (rows []Row) {
 		must(l.t, json.Unmarshal([]byte(strings.ReplaceAll(line, " (BC)", " BC")), &row))
 		bounds, _ := row["_bounds"].(map[string]any)
 		for name, given := range bounds {
-			row[name] = given.(string) + "=" + nest(row[name].([]any), arrayBounds.FindAllStringSubmatch(given.(string), -1))
+			if items, selected := row[name].([]any); selected {
+				row[name] = given.(string) + "=" + nest(items, arrayBounds.FindAllStringSubmatch(given.(string), -1))
+			}
 		}
 		rows = append(rows, row)
 	}
@@ -252,7 +254,8 @@ func (s *S3) URL(address string) string {
 
 // Env has the credentials, and keeps the SDK from looking for any others.
 func (s *S3) Env() []string {
-	return []string{"AWS_ACCESS_KEY_ID=lockstep", "AWS_SECRET_ACCESS_KEY=not-for-show", "AWS_SESSION_TOKEN=", "AWS_PROFILE=",
+	return []string{"AWS_ACCESS_KEY_ID=lockstep", "AWS_SECRET_ACCESS_KEY=not-for-show", "AWS_SESSION_TOKEN=", "AWS_PROFILE=", "AWS_WEB_IDENTITY_TOKEN_FILE=",
+		"AWS_CONTAINER_CREDENTIALS_FULL_URI=", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI=",
 		"AWS_EC2_METADATA_DISABLED=true", "AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull}
 }
 

@@ -159,6 +159,9 @@ func (f *file) push(column int, v parquet.Value, repeated, defined int) {
 	f.columns[column] = append(f.columns[column], v.Level(repeated, defined, column))
 }
 
+// plain adds a value whose levels are zero: a required one, or a NULL. Setting levels is slow.
+func (f *file) plain(column int, v parquet.Value) { f.columns[column] = append(f.columns[column], v) }
+
 func (f *file) addRow(r record) (err error) {
 	if f.first == 0 {
 		f.first = change.LSN(r.lsn)
@@ -174,7 +177,7 @@ func (f *file) addRow(r record) (err error) {
 			missing++
 			fallthrough
 		case in.Null():
-			f.push(i, v, 0, 0)
+			f.plain(i, v)
 		case f.table.Columns[i].Array:
 			var shape string
 			if shape, err = f.addArray(i, in.Bytes()); shape != "" {
@@ -191,16 +194,16 @@ func (f *file) addRow(r record) (err error) {
 			return f.refuse(r, f.table.Columns[i], err)
 		}
 	}
-	f.push(own+opColumn, parquet.ByteArrayValue(letters[r.op-'a':][:1]), 0, 0)
-	f.push(own+lsnColumn, parquet.Int64Value(r.lsn), 0, 0)
-	f.push(own+seqColumn, parquet.Int64Value(r.seq), 0, 0)
-	f.push(own+copyColumn, parquet.Int64Value(f.table.Copy), 0, 0)
-	f.push(own+timeColumn, parquet.Int64Value(r.micros), 0, 0)
+	f.plain(own+opColumn, parquet.ByteArrayValue(letters[r.op-'a':][:1]))
+	f.plain(own+lsnColumn, parquet.Int64Value(r.lsn))
+	f.plain(own+seqColumn, parquet.Int64Value(r.seq))
+	f.plain(own+copyColumn, parquet.Int64Value(f.table.Copy))
+	f.plain(own+timeColumn, parquet.Int64Value(r.micros))
 	if missing == 0 {
-		f.push(own+missingColumn, parquet.Value{}, 0, 0)
+		f.plain(own+missingColumn, parquet.Value{})
 	}
 	if bounds == nil {
-		f.push(own+boundsColumn, parquet.Value{}, 0, 0)
+		f.plain(own+boundsColumn, parquet.Value{})
 		return nil
 	}
 	content, err := json.Marshal(bounds)

@@ -1,0 +1,137 @@
+//go:build outside
+
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+)
+
+var parquetCases = flag.String("parquet-cases", "^(ddl-rename-and-swap|deferrable-constraints|equal-but-distinct-keys|toast-in-the-key)$",
+	"the `regexp` for the cases that are also sent to Parquet")
+
+func lakeFeed(t *testing.T, options string) (*Pipeline, *Lake) {
+	lake := NewLake(t)
+	return Between(t, NewDatabase(t, sourceServer), &Database{URL: lake.URL() + options}), lake
+}
+
+// latestCopies removes the files that the manual says can go.
+func (l *Lake) latestCopies(table string) {
+	files := l.Files(table)
+	for _, file := range files {
+		if latest, _, _ := strings.Cut(filepath.Base(slices.Max(files)), "-"); !strings.HasPrefix(filepath.Base(file), latest) {
+			must(l.t, os.Remove(file))
+		}
+	}
+}
+
+func TestOutsideParquetCases(t *testing.T) {
+	t.Parallel()
+	for _, name := range casesFor(t, sourceServer.Major()) {
+		if !regexp.MustCompile(*parquetCases).MatchString(name) {
+			continue
+		}
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			p, lake := lakeFeed(t, "")
+			p.Source.File(filepath.Join(casesDir, name, "setup.sql"))
+			p.Must("run", "--until", "caught-up")
+			p.Source.File(filepath.Join(casesDir, name, "changes.sql"))
+			p.Must("run", "--until", "caught-up")
+			for _, table := range Shapes(p.Source) {
+				lake.latestCopies(table.Schema + "/" + table.Name)
+				if difference := Difference(p.Source, table, lake.Read(table)); difference != "" {
+					t.Errorf("%s.%s differs:\n%s", table.Schema, table.Name, difference)
+				}
+			}
+		})
+	}
+}
+
+func TestOutsideParquetHasEachChangeOnceUnderKills(t *testing.T) {
+	t.Parallel()
+	const rows = 20_000
+	p, lake := lakeFeed(t, "?size=64kB&interval=0s")
+	p.Source.SQL(fmt.Sprintf(countersSQL, 1000, rows) + "CREATE TABLE log AS SELECT id, pad FROM counters; CREATE TABLE a (n int)")
+	stop := Count(t, p.Source, rows)
+	for i, table := range []string{"counters", "counters", "log", "log"} { // within each copy
+		before := len(lake.Files("public/" + table))
+		run := p.Start("--workers", "1")
+		Eventually(t, "more is written", func() bool { return len(lake.Files("public/"+table)) > before || p.Status().Ready })
+		run.Kill()
+		p.Source.SQL(fmt.Sprintf("INSERT INTO log VALUES (-1, 'twin'); DELETE FROM log WHERE id IN (%d, %d); INSERT INTO a VALUES (1)", 1+i, rows-i))
+	}
+	stop()
+	p.Must("run", "--until", "caught-up")
+	// A row may be copied again after an update has moved it, but each update is there once, and none is left out.
+	if got := lake.SQL(`SELECT count(*) FILTER (changes <> steps OR changes <> high - low + 1), count(*) > 2 FROM (
+		SELECT count(*) AS changes, count(DISTINCT n) AS steps, min(n) AS low, max(n) AS high FROM 'public/counters/*.parquet' WHERE _op = 'u' GROUP BY id)`); got != "0|true" {
+		t.Errorf("rows with a repeat or a gap, and whether there were any updates: %s", got)
+	}
+	for _, table := range Shapes(p.Source) {
+		table.Columns = table.Columns[:min(len(table.Columns), map[string]int{"counters": 2, "log": 1, "a": 1}[table.Name])] // without the padding
+		if difference := Difference(p.Source, table, lake.Read(table)); difference != "" {
+			t.Errorf("%s differs:\n%s", table.Name, difference)
+		}
+	}
+}
+
+func TestOutsideParquetFiles(t *testing.T) {
+	t.Parallel()
+	p, lake := lakeFeed(t, "?interval=200ms")
+	p.Source.SQL(`CREATE TABLE t (id int8 PRIMARY KEY, small int2, total numeric(12, 2), hundreds numeric(3, 0), day date, at timestamptz, local timestamp, doc jsonb, tags int[], _op text, big text);
+		ALTER TABLE t ALTER big SET STORAGE EXTERNAL; INSERT INTO t (id, total, _op, big) VALUES (1, 1.5, 'mine', repeat('x', 3000));
+		CREATE TABLE "../a/b" (id int); CREATE TABLE empty (id int)`)
+	run := p.Start()
+	p.Wait()
+	says(t, Result{Stdout: lake.SQL(`SELECT string_agg(column_name || ' ' || column_type, ', ') FROM (DESCRIBE 'public/t/*.parquet');
+		SELECT DISTINCT compression FROM parquet_metadata('public/t/*.parquet'); SELECT count(*), any_value(__op), any_value(_op) FROM 'public/t/*.parquet';
+		SELECT 'none', count(id) FROM read_parquet(['public/empty/*.parquet', 'public/%2E.%2Fa%2Fb/*.parquet'])`)}, 0,
+		"id BIGINT, small SMALLINT, total DECIMAL(12,2), hundreds DECIMAL(3,0), day DATE, at TIMESTAMP WITH TIME ZONE, local TIMESTAMP, doc JSON, tags INTEGER[], __op VARCHAR",
+		"\nZSTD\n1|mine|r\nnone|0")
+
+	p.Source.SQL("BEGIN; UPDATE t SET small = 1; DELETE FROM t; COMMIT")
+	Eventually(t, "the interval ends a file, with nobody waiting", func() bool { return len(lake.Files("public/t")) == 2 })
+	if got := lake.SQL("SELECT _op, _missing FROM 'public/t/*.parquet' WHERE _op = 'u'"); got != "u|[big]" {
+		t.Errorf("an update whose large value is gone: %s", got)
+	}
+
+	p.Source.SQL("INSERT INTO t (id, total) VALUES (2, 'NaN')")
+	says(t, run.Exit(), 1, "public.t", "id = 2", "NaN", "text=public.t.total")
+	p.Target.URL = lake.URL() + "?interval=1h&text=public.t.total"
+	run = p.Start()
+	p.Wait()
+	says(t, p.Call("run", "--name", "second"), 1, "the pipeline default writes to its folder")
+	if got := lake.SQL("SELECT total FROM read_parquet('public/t/*.parquet', union_by_name = true) WHERE total IS NOT NULL ORDER BY _lsn"); got != "1.50\n1.50\nNaN" {
+		t.Errorf("totals: %s", got)
+	}
+
+	// A new pipeline's copy takes the place of the old one's.
+	says(t, run.Terminate(), 0)
+	p.Must("drop", "--yes")
+	p.Source.SQL("UPDATE t SET id = 3")
+	p.Must("run", "--until", "caught-up")
+	if rows := lake.Read(Shape{Schema: "public", Name: "t", Key: []string{"id"}, Columns: []struct{ Name, Type string }{{"id", "bigint"}}}); len(rows) != 1 || rows[0]["id"] != "3" {
+		t.Errorf("after a drop and a new run: %v", rows)
+	}
+}
+
+func TestOutsideS3NamesWhatIsWrong(t *testing.T) {
+	t.Parallel()
+	s3 := NewS3(t)
+	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: s3.URL(s3.Address)})
+	p.Env = append(s3.Env(), "AWS_SECRET_ACCESS_KEY=not-this-one")
+	if result := p.Call("run"); result.Code != 1 || !result.Says("check the credentials") || result.Says("not-this-one") {
+		t.Errorf("with a wrong key: %s", result)
+	}
+	p.Env = append(s3.Env(), "AWS_ACCESS_KEY_ID=", "AWS_SECRET_ACCESS_KEY=")
+	says(t, p.Call("run"), 2, "set AWS_ACCESS_KEY_ID")
+	p.Env, p.Target.URL = append(s3.Env(), "AWS_ENDPOINT_URL=http://"+s3.Address), "s3://nowhere/prefix"
+	says(t, p.Call("check"), 1, "create the bucket")
+}
