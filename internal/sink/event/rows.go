@@ -64,9 +64,6 @@ func (r *rows) change(ctx context.Context, c *change.Change) (err error) {
 		return nil
 	}
 	id := c.Layout.Table.ID
-	if m := r.State.Tables[id]; m != nil && m.Behind && !m.Begun && m.Reason != "" && !r.archives(id) {
-		return nil // a new copy is to come, and until it is whole, readers see the old one as it was
-	}
 	if c.Op == change.Truncate {
 		return r.truncate(ctx, c.Layout)
 	}
