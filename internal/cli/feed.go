@@ -9,6 +9,7 @@ import (
 	"lockstep/internal/config"
 	"lockstep/internal/feed"
 	"lockstep/internal/pair"
+	"lockstep/internal/relay"
 )
 
 // sending are the settings that only a target of messages has.
@@ -16,6 +17,9 @@ var sending = []string{"property", "slot", "publication", "no-copy", "on-gap"}
 
 // pipelineOf checks the settings of a command. For a target of messages the Pair only carries them, for feedOf.
 func pipelineOf(command string, settings config.Config) (*pair.Pair, error) {
+	if relay.Handles(settings.Source) {
+		return relayed(command, settings)
+	}
 	if !feed.Handles(settings.Target) {
 		if settings.Given() {
 			return nil, errors.New("--property, --slot, --publication, --no-copy and --on-gap do not go with a PostgreSQL target")
@@ -46,6 +50,9 @@ type driver interface {
 }
 
 func driverOf(p *pair.Pair) driver {
+	if r := relayOf(p); r != nil {
+		return r
+	}
 	if f := feedOf(p); f != nil {
 		return f
 	}
@@ -59,6 +66,9 @@ type flow interface {
 }
 
 func flowOf(p *pair.Pair) flow {
+	if r := relayOf(p); r != nil {
+		return r
+	}
 	if f := feedOf(p); f != nil {
 		return f
 	}
