@@ -64,7 +64,7 @@ func (r *rows) readKeys(ctx context.Context, tables ...*change.Table) error {
 // describe returns a table that has no Copy yet.
 func (r *rows) describe(ctx context.Context, layout *change.Layout) (*Table, error) {
 	shape := layout.Table
-	t, known := &Table{ID: shape.ID, Name: shape.FullName()}, r.State.Copies[shape.ID]
+	t, known := &Table{ID: shape.ID, Name: shape.FullName(), Ancestors: shape.Ancestors}, r.State.Copies[shape.ID]
 	for _, f := range layout.Fields {
 		c := Column{Name: f.Name, TypeID: f.TypeID, Modifier: f.Modifier}
 		if known != nil { // whose type may be gone from the catalog

@@ -12,6 +12,7 @@ import (
 type Table struct {
 	ID uint32 `json:"id"` // on the source
 	change.Name
+	Ancestors []change.Name `json:"ancestors,omitempty"` // the tables that it is a partition of
 	// Copy is unique in the pipeline, and higher for a later copy, even one by a later pipeline.
 	Copy int64 `json:"copy"`
 	// Filling is set until the copy has all of its rows.
