@@ -17,6 +17,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"lockstep/internal/config"
 	"lockstep/internal/pgbin"
 	"lockstep/internal/scratch"
 )
@@ -24,6 +25,8 @@ import (
 // kinds are the targets that are timed.
 var kinds = []kind{
 	{name: "parquet", rows: 3_000_000, tables: 1000, open: openParquet},
+	{name: "to-kafka", rows: 2_000_000, tables: 1000, open: openToKafka},
+	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
 }
 
 // A kind is a kind of target, with the sizes that suit its speed.
@@ -40,6 +43,8 @@ type server struct {
 	env []string
 	// count returns how many rows a table of the schema public has. Only inserts have been made.
 	count func(ctx context.Context, name, table string) (int64, error)
+	// onward, if set, runs after the pipeline, and is timed in its place.
+	onward func(ctx context.Context, name string) (time.Duration, config.Bytes, error)
 	// clear, if set, frees what a pipeline wrote.
 	clear func(ctx context.Context, name string) error
 	// rival, if set, is timed beside the snapshot, after it and before clear. The source has the same name as the target.

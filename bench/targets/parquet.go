@@ -44,11 +44,7 @@ func openParquet(ctx context.Context, l *lab) (*server, error) {
 		clear:     func(_ context.Context, name string) error { return os.RemoveAll(filepath.Join(dir, name)) },
 		rivalName: "the copy to PostgreSQL",
 		rival: func(ctx context.Context, name string) (time.Duration, error) {
-			if err := postgres.CreateDatabase(ctx, name); err != nil {
-				return 0, err
-			}
-			took, _, err := l.lockstep(ctx, name, postgres.URL(name), nil, "run", "--until", "caught-up")
-			return took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+name+" WITH (FORCE)"))
+			return l.copyTo(ctx, postgres, name, name)
 		},
 		close: func() { _ = postgres.Close(); _ = os.RemoveAll(dir) },
 	}, nil

@@ -77,9 +77,22 @@ func transactions(count int, body string) string {
 func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (time.Duration, config.Bytes, error) {
 	cmd := exec.CommandContext(ctx, l.binary, append(args, "--source", l.source.URL(name), "--target", target)...)
 	cmd.Env = slices.Concat(os.Environ(), env, []string{"PGBIN=" + l.source.Bin})
+	return timeCommand(cmd)
+}
+
+// copyTo times a pipeline to a new PostgreSQL database.
+func (l *lab) copyTo(ctx context.Context, postgres *scratch.Server, name, target string) (time.Duration, error) {
+	if err := postgres.CreateDatabase(ctx, target); err != nil {
+		return 0, err
+	}
+	took, _, err := l.lockstep(ctx, name, postgres.URL(target), nil, "run", "--until", "caught-up")
+	return took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+target+" WITH (FORCE)"))
+}
+
+func timeCommand(cmd *exec.Cmd) (time.Duration, config.Bytes, error) {
 	started := time.Now()
 	if output, err := cmd.CombinedOutput(); err != nil {
-		return 0, 0, fmt.Errorf("lockstep %s: %w\n%s", args[0], err, output[max(0, len(output)-2000):])
+		return 0, 0, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, output[max(0, len(output)-2000):])
 	}
 	return time.Since(started), config.Bytes(scratch.PeakMemory(cmd.ProcessState)), nil
 }
@@ -87,6 +100,9 @@ func (l *lab) lockstep(ctx context.Context, name, target string, env []string, a
 // catchUp times a whole process, from its start until it has everything in sight in the target.
 func (t *trial) catchUp(ctx context.Context) (time.Duration, error) {
 	took, memory, err := t.lockstep(ctx, t.name, t.server.url(t.name), t.server.env, "run", "--until", "caught-up")
+	if err == nil && t.server.onward != nil {
+		took, memory, err = t.server.onward(ctx, t.name)
+	}
 	t.memory = max(t.memory, memory)
 	return took, err
 }
