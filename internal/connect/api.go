@@ -261,7 +261,7 @@ func (c call) offsets() (int, any, error) {
 	if c.task.feed == nil {
 		return 0, nil, cmp.Or(c.fromFile(), c.failure)
 	}
-	position, err := c.task.feed.Position(c.Context())
+	position, _, err := c.task.feed.Position(c.Context())
 	offsets := []object{}
 	if lsn := uint64(position); lsn != 0 {
 		offsets = append(offsets, object{"partition": object{"server": c.task.Config["topic.prefix"]}, "offset": object{"lsn": lsn, "lsn_commit": lsn}})

@@ -138,7 +138,7 @@ func (l *link) checkGuest(ctx context.Context, options *debezium.Options, slot *
 	case slot == nil:
 		add(pair.Change, "source: create the replication slot "+s.Slot, "")
 	}
-	if fresh && !s.NoCopy && (slot == nil || l.Connector == nil) {
+	if fresh && !s.NoCopy {
 		err := source.Guest{Source: src}.Copyable(ctx, l.conn)
 		if stop, ok := errors.AsType[*change.Stop](err); ok {
 			add(pair.Obstacle, stop.Cause, stop.Remedy)
@@ -180,6 +180,10 @@ func (l *link) autoCreate() string {
 func (l *link) wanted(ctx context.Context, options *debezium.Options) ([]*change.Table, error) {
 	tables, err := l.conn.Tables(ctx, "")
 	return slices.DeleteFunc(tables, func(t *change.Table) bool {
-		return t.Kind != change.Ordinary || t.Unlogged || !options.Takes(t.Schema, t.Name)
+		takes := func(n change.Name) bool { return options.Takes(n.Schema, n.Name) }
+		if l.Connector != nil && l.Connector.ViaRoot {
+			return t.Kind == change.Materialized || t.Unlogged || !takes(t.FullName()) && !slices.ContainsFunc(t.Ancestors, takes)
+		}
+		return t.Kind != change.Ordinary || t.Unlogged || !takes(t.FullName())
 	}), err
 }

@@ -52,12 +52,7 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 		if err := e.prepare(ctx, patterns == nil); err != nil {
 			return err
 		}
-		for _, table := range e.state.Shapes() {
-			if chosen(table) {
-				e.sink.Resend(table, "resync was asked for")
-			}
-		}
-		return e.sink.Save(ctx)
+		return e.resend(ctx, chosen, "resync was asked for")
 	})
 	if err != nil {
 		return err
@@ -68,6 +63,25 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 	whole := *f
 	whole.Selection = config.Selection{Editing: config.Editing{MaskKey: f.MaskKey}}
 	return whole.Run(ctx, true)
+}
+
+// resend has tables sent again. A guest hears of a table only with its first change, and never of a partition.
+func (e *engine) resend(ctx context.Context, chosen func(*change.Table) bool, reason string) (err error) {
+	tables := e.state.Shapes()
+	if e.guest() {
+		if tables, err = e.tables(ctx); err == nil {
+			err = source.Guest{Source: e.source}.Copyable(ctx, e.conn)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	for _, table := range tables {
+		if chosen(table) {
+			e.sink.Resend(table, reason)
+		}
+	}
+	return e.sink.Save(ctx)
 }
 
 // alone does work on the stored state, with any `run` standing aside.
@@ -83,21 +97,21 @@ func (l *link) alone(ctx context.Context, work func(context.Context, *engine) er
 	return work(ctx, e)
 }
 
-// Position returns how far the pipeline has come, or zero.
-func (f *Feed) Position(ctx context.Context) (change.LSN, error) {
+// Position returns how far the pipeline has come, or zero, and whether it is in the middle of a snapshot.
+func (f *Feed) Position(ctx context.Context) (_ change.LSN, unsent bool, _ error) {
 	l, err := f.open(ctx)
 	defer l.close()
 	if l.state == nil {
-		return 0, err
+		return 0, false, err
 	}
-	return l.state.Position, nil
+	return l.state.Position, l.state.Unsent() > 0, nil
 }
 
 // Reposition has a pipeline go on from a position, with no snapshot; or from zero, start again as if it were new.
 func (f *Feed) Reposition(ctx context.Context, position change.LSN) error {
 	l, err := f.open(ctx)
 	defer l.close()
-	if err != nil {
+	if err != nil || position == 0 && l.state.Settings == nil {
 		return err
 	}
 	return l.alone(ctx, func(ctx context.Context, e *engine) error {
@@ -108,7 +122,8 @@ func (f *Feed) Reposition(ctx context.Context, position change.LSN) error {
 		}
 		e.state.Position = position
 		if gap, err := e.gap(ctx); gap != "" || err != nil {
-			return cmp.Or(err, error(&change.Stop{Position: position, Cause: "cannot go on from that position: " + gap, Remedy: "give one that the slot has not passed"}))
+			return cmp.Or(err, error(&change.Stop{Position: position, Cause: "cannot go on from that position: " + gap,
+				Remedy: "give one that the slot has not passed; with snapshot.mode=no_data and no offset, a connector goes on from the slot's own"}))
 		}
 		return e.begin(ctx, position)
 	})

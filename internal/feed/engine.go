@@ -52,13 +52,6 @@ func (e *engine) claim(ctx context.Context) (err error) {
 	if e.sink.Options, err = e.options(); err != nil {
 		return err
 	}
-	if e.state.Settings == nil && e.Connector != nil { // a connector whose slot is there has had its snapshot
-		slot, err := e.source.ReadSlot(ctx, e.conn)
-		if err != nil {
-			return err
-		}
-		e.settings.NoCopy = e.settings.NoCopy || slot != nil
-	}
 	if _, err := e.sink.Resume(ctx); err != nil {
 		return err
 	}
@@ -171,6 +164,9 @@ func (e *engine) prepareGuest(ctx context.Context) error {
 		return e.sink.Save(ctx)
 	}
 	slot, err := e.source.ReadSlot(ctx, e.conn)
+	if err == nil && (e.state.Copied || !settings.NoCopy) {
+		err = source.Guest{Source: e.source}.Copyable(ctx, e.conn)
+	}
 	switch {
 	case err != nil:
 		return err
@@ -189,6 +185,9 @@ func (e *engine) prepareGuest(ctx context.Context) error {
 		return e.sink.Save(ctx)
 	}
 	slog.Info("continuing from an existing slot", "pipeline", e.Name, "slot", settings.Slot, "position", slot.Confirmed)
+	if e.Connector != nil && !settings.NoCopy {
+		slog.Info("taking a snapshot, since the connector has no offset that shows a finished one", "pipeline", e.Name)
+	}
 	return e.begin(ctx, slot.Confirmed)
 }
 
@@ -228,10 +227,11 @@ func (e *engine) publish(ctx context.Context) error {
 		}
 	}
 	name, list := change.Quote(settings.Publication), "TABLE ONLY "+strings.Join(pg.QuotedNames(tables), ", ONLY ")
-	sql := "CREATE PUBLICATION " + name + " FOR " + list
+	with := fmt.Sprintf(" WITH (publish_via_partition_root = %t)", e.Connector.ViaRoot)
+	sql := "CREATE PUBLICATION " + name + " FOR " + list + with
 	switch {
 	case e.autoCreate() == "all_tables":
-		sql = "CREATE PUBLICATION " + name + " FOR ALL TABLES"
+		sql = "CREATE PUBLICATION " + name + " FOR ALL TABLES" + with
 	case len(tables) == 0:
 		return &change.Stop{Cause: "the connector's lists match no table", Remedy: "correct table.include.list"}
 	case exists:

@@ -36,6 +36,8 @@ type Feed struct {
 // Connector is what a connector's configuration says, besides the settings that any pipeline has.
 type Connector struct {
 	AutoCreate string // the publication: all_tables, filtered or disabled
+	ViaRoot    bool   // it publishes a partition's changes as its root's
+	CopyAlways bool   // every table is sent again at each start
 }
 
 // New checks the settings. It does not connect.

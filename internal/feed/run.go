@@ -128,6 +128,11 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 	if err := e.claim(ctx); err != nil {
 		return err
 	}
+	if r.Connector != nil && r.Connector.CopyAlways && !r.started && e.state.Position != 0 {
+		if err := e.resend(ctx, func(*change.Table) bool { return true }, "snapshot.mode is always"); err != nil {
+			return err
+		}
+	}
 	if err := e.prepare(ctx, e.settings.OnGap == "resend"); err != nil {
 		return err
 	}

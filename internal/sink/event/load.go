@@ -4,6 +4,7 @@ package event
 // snapshot takes nothing special: a row that no change has touched is still on its page, and every change is sent.
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -89,7 +90,8 @@ func (s *Sink) adopt(tables []*change.Table) {
 			s.Resend(table, "")
 		case m == nil:
 			s.follow(change.TableChange{After: table})
-		case m.Table.Listing != table.Listing || !table.Matches(m.Table) || m.Table.File != table.File || m.Table.Owner != table.Owner:
+		case m.Table.Listing != table.Listing || !table.Matches(m.Table) || m.Table.File != table.File || m.Table.Owner != table.Owner ||
+			table.Root != nil: // whose name may have changed
 			s.follow(change.TableChange{Before: m.Table, After: table, Rewritten: table.RewrittenSince(m.Table)})
 		}
 		if m = s.State.Tables[table.ID]; table.View != nil { // a stored one lacks the masks' key
@@ -173,7 +175,8 @@ func (s *Sink) sentColumns(table *change.Table) []change.Column {
 }
 
 func (l *loader) sourceOf(m *Member) *source {
-	return &source{Member: m, layout: l.layoutOf(m.Table), columns: l.sentColumns(m.Table)}
+	sentAs := cmp.Or(m.Table.Root, m.Table)
+	return &source{Member: m, layout: l.layoutOf(sentAs), columns: l.sentColumns(sentAs)}
 }
 
 func (t *source) perPage() int64 { return max(t.size.Bytes/max(t.size.Pages, 1), 1) }

@@ -48,7 +48,8 @@ func (m *messages) change(ctx context.Context, c *change.Change) (err error) {
 		return m.encoder.Logical(ctx, c.Message, &m.at)
 	}
 	// An update may move a row from a page that has yet to be sent to one that has been, so it has to be complete.
-	if c.Op == change.Update && !m.encoder.Muted && !c.Layout.Full && (m.Options.FetchToast || m.behind > 0 && m.unsent(c.Layout.Table.ID)) {
+	moving := m.behind > 0 && (m.unsent(c.Layout.Table.ID) || c.Layout.Table.Kind == change.Partitioned)
+	if c.Op == change.Update && !m.encoder.Muted && !c.Layout.Full && (m.Options.FetchToast || moving) {
 		if c.New, err = m.complete(ctx, c); err != nil {
 			return err
 		}

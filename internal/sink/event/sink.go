@@ -1,6 +1,7 @@
 package event
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -245,7 +246,8 @@ func (s *Sink) touch(table uint32) { s.dirty[table] = true }
 
 // Resend has a table sent from its start. It counts from the next commit.
 func (s *Sink) Resend(table *change.Table, reason string) {
-	m := &Member{Table: table, Behind: streams(table) && (s.Options == nil || s.Options.Takes(table.Schema, table.Name)), Reason: reason}
+	sentAs := cmp.Or(table.Root, table)
+	m := &Member{Table: table, Behind: streams(table) && (s.Options == nil || s.Options.Takes(sentAs.Schema, sentAs.Name)), Reason: reason}
 	if m.Behind && reason != "" {
 		slog.Info("sending a table again", "table", table, "because", reason)
 		s.State.Recopies++

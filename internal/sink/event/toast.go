@@ -61,7 +61,11 @@ func (s *Sink) fetch(ctx context.Context, layout *change.Layout, missing []int) 
 	if err := s.awaitVisible(ctx); err != nil || len(key) == 0 || len(columns) < len(missing) {
 		return err
 	}
-	query := "SELECT " + strings.Join(columns, ", ") + " FROM ONLY " + layout.Table.Source().Quoted() + " WHERE "
+	from := " FROM ONLY "
+	if layout.Table.Kind == change.Partitioned {
+		from = " FROM "
+	}
+	query := "SELECT " + strings.Join(columns, ", ") + from + layout.Table.Source().Quoted() + " WHERE "
 	result := s.conn.PgConn().ExecParams(ctx, query+strings.Join(conditions, " AND "), key, nil, nil, nil).Read()
 	if pg.Is(result.Err, pg.UndefinedFunction, "22") { // an extension's operator is not on the search path, or the key has a new type
 		result = s.conn.PgConn().ExecParams(ctx, query+strings.Join(asText, " AND "), key, nil, nil, nil).Read()
