@@ -13,7 +13,7 @@ import (
 	"testing"
 )
 
-var parquetCases = flag.String("parquet-cases", "^(ddl-rename-and-swap|deferrable-constraints|equal-but-distinct-keys|toast-in-the-key)$",
+var parquetCases = flag.String("parquet-cases", "^(ddl-rename-and-swap|ddl-type-evolution|deferrable-constraints|equal-but-distinct-keys|toast-in-the-key)$",
 	"the `regexp` for the cases that are also sent to Parquet")
 
 func lakeFeed(t *testing.T, options string) (*Pipeline, *Lake) {

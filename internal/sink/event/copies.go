@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"lockstep/internal/change"
+	"lockstep/internal/sqltext"
 )
 
 // define sends a table event, in a commit that has no rows and no other event for that name.
@@ -135,12 +136,34 @@ func (r *rows) reshape(ctx context.Context, layout *change.Layout, rewritten boo
 			return r.define(ctx, Alter, t)
 		}
 	}
+	return r.recopy(ctx, t, reason)
+}
+
+func (r *rows) recopy(ctx context.Context, t *Table, reason string) error {
 	if m := r.State.Tables[t.ID]; m != nil && !m.Behind && reason != "" {
 		slog.Info("sending a table again", "table", t, "because", reason)
 		m.Reason = reason
 		r.State.Recopies++
 	}
 	return r.begin(ctx, Begin, t, true)
+}
+
+// retype follows an ALTER TYPE that changes the text of values which are already stored.
+func (r *rows) retype(ctx context.Context, command *change.Command) error {
+	if command == nil || command.Tag != "ALTER TYPE" || len(command.Statements) == 0 {
+		return nil
+	}
+	name, action := sqltext.Parse(command.Statements[0]).From(2).Name()
+	if !action.Starts("rename", "value") && !action.Has("add", "attribute") && !action.Has("drop", "attribute") {
+		return nil
+	}
+	affected, err := r.typesMadeOf(ctx, name.At(len(name.Tokens)-1).Value)
+	for _, id := range slices.Sorted(maps.Keys(r.State.Copies)) {
+		if t := *r.State.Copies[id]; err == nil && slices.ContainsFunc(t.Columns, func(c Column) bool { return slices.Contains(affected, c.TypeID) }) {
+			err = r.recopy(ctx, &t, "the type "+name.String()+" was altered")
+		}
+	}
+	return err
 }
 
 // adopt brings the copies level with the members, which have just taken the shapes of a snapshot.

@@ -148,6 +148,21 @@ func (r *rows) classify(ctx context.Context, c *Column) error {
 	return nil
 }
 
+// typesMadeOf returns the types of a name, and all that contain them. If none has it any longer, it could be any.
+func (r *rows) typesMadeOf(ctx context.Context, name string) ([]uint32, error) {
+	if err := r.connect(ctx); err != nil {
+		return nil, err
+	}
+	return pg.Values[uint32](ctx, r.conn, `WITH RECURSIVE parts (whole, part) AS (
+			SELECT oid, greatest(typbasetype, typelem) FROM pg_type
+			UNION ALL SELECT reltype, atttypid FROM pg_class c JOIN pg_attribute ON attrelid = c.oid WHERE atttypid >= 16384
+			UNION ALL SELECT unnest(ARRAY[rngtypid, rngmultitypid]), rngsubtype FROM pg_range
+		), affected AS (
+			SELECT oid FROM pg_type WHERE typname = $1 OR typtype IN ('e', 'c') AND NOT EXISTS (SELECT FROM pg_type WHERE typname = $1)
+			UNION SELECT whole FROM parts JOIN affected ON part = affected.oid
+		) TABLE affected`, name)
+}
+
 // indexes returns nil unless the table has all of the columns.
 func (t *Table) indexes(names []string) (found []int) {
 	for _, name := range names {

@@ -136,7 +136,7 @@ func (r *rows) alter(ctx context.Context, schema *change.SchemaChange) (err erro
 			return err
 		}
 	}
-	return nil
+	return r.retype(ctx, schema.Command)
 }
 
 // endTransaction stores the new shapes. Which tables are behind has been settled with their copies.

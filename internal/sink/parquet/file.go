@@ -95,7 +95,8 @@ func (t *Target) newFile(table *event.Table) (_ *file, err error) {
 		if likeOwn.MatchString(name) {
 			name = "_" + name
 		}
-		if t.asText[fullName(table, c)] {
+		// Unlike jsonb, json holds texts such as "\ud800", for which a reader would refuse the whole file.
+		if t.asText[fullName(table, c)] || c.Base == "json" {
 			form.Kind = event.Text
 		}
 		node, parse := typeOf(form)
