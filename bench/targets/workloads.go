@@ -78,7 +78,6 @@ func transactions(count int, body string) string {
 func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (time.Duration, config.Bytes, error) {
 	cmd := exec.CommandContext(ctx, l.binary, append(args, "--source", l.source.URL(name), "--target", target)...)
 	cmd.Env = slices.Concat(os.Environ(), env, []string{"PGBIN=" + l.source.Bin})
-<<<<<<< ours
 	return timeCommand(cmd)
 }
 
@@ -92,11 +91,9 @@ func (l *lab) copyTo(ctx context.Context, postgres *scratch.Server, name, target
 }
 
 func timeCommand(cmd *exec.Cmd) (time.Duration, config.Bytes, error) {
-=======
 	// Linux counts this process's own peak in its child's, so that is brought down first.
 	debug.FreeOSMemory()
 	_ = os.WriteFile("/proc/self/clear_refs", []byte("5"), 0)
->>>>>>> theirs
 	started := time.Now()
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return 0, 0, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, output[max(0, len(output)-2000):])
