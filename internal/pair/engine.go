@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"lockstep/internal/change"
+	"lockstep/internal/mask"
 	"lockstep/internal/pg"
 	"lockstep/internal/pipeline"
 	"lockstep/internal/reconcile"
@@ -189,7 +190,7 @@ func persist(ctx context.Context, work func() error) error {
 
 // noteTrouble stores an error for status and wait to show, if the target can be reached.
 func (l *link) noteTrouble(err error) {
-	if l.to.end == nil || l.to.conn == nil {
+	if l.to.end == nil || l.to.conn == nil || errors.Is(err, mask.ErrKey) { // the next process may have the key
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), lastWords)

@@ -11,7 +11,6 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/mask"
-	"lockstep/internal/pg"
 	"lockstep/internal/sqltext"
 )
 
@@ -121,7 +120,7 @@ func (s *Selector) bind(ctx context.Context, b binding) (*change.Table, error) {
 }
 
 func (s *Selector) bindRows(ctx context.Context, b *binding, view *change.View) (err error) {
-	for _, op := range []change.Op{change.Insert, change.Update, change.Delete, change.Truncate} {
+	for _, op := range operations {
 		for _, skip := range s.Skips {
 			// An archive that a truncate could empty would be none.
 			if (skip.Operation == op || skip.Operation == change.Delete && op == change.Truncate) && b.concerns("skip "+skip.Table, skip.Table) {
@@ -249,81 +248,6 @@ func leavesOut(table *change.Table, column string) bool {
 	return table.Source().Column(column) != nil && table.Column(column) == nil
 }
 
-// fit returns a mask as it applies to a column.
-func (s *Selector) fit(ctx context.Context, source *change.Table, c change.Column, rule config.Mask) (m change.Mask, fits bool, err error) {
-	refuse := func(why, remedy string) (change.Mask, bool, error) {
-		text := fmt.Sprintf("the mask %s does not fit %s.%s, %s", rule.Kind, source, c.Name, why)
-		s.problems = append(s.problems, Problem{text, remedy, maskRule(rule)})
-		return m, false, nil
-	}
-	if c.Generated != "" {
-		return refuse("which is generated", "mask the columns that it is made from, which leaves it out; or use --exclude-column")
-	}
-	if m.Kind = rule.Kind; m.Kind == change.MaskNull {
-		return m, true, nil
-	}
-	base, err := s.baseType(ctx, typeKey{c.TypeID, c.Modifier, rule.Kind == change.MaskConstant, rule.Constant})
-	if pg.Is(err, pg.ClassData) {
-		return refuse("which is "+c.Type+": "+pg.Explain(err), "give a value of that type, as constant:VALUE")
-	} else if err != nil {
-		return m, false, err
-	}
-	if m.Type, m.Width, m.Constant = base.Name, base.Width, base.Constant; m.Kind.Keyed() {
-		m.KeyID = s.KeyID
-	}
-	if base.ID == 0 || !mask.Fits(m) {
-		return refuse("which is "+c.Type, "use null or constant:VALUE, which fit every type")
-	}
-	return m, true, nil
-}
-
-func maskRule(m config.Mask) string {
-	return fmt.Sprintf("mask %s=%s:%s", m.Columns, m.Kind, m.Constant)
-}
-
-// typeKey is a column's type, and perhaps a value to read as that.
-type typeKey struct {
-	id       uint32
-	modifier int32
-	valued   bool
-	value    string
-}
-
-// baseType is what lies beneath any domains. It is zero if the type has been dropped.
-type baseType struct {
-	ID        uint32
-	Name, SQL string
-	Width     int
-	Constant  string // the key's value, as the type prints it
-}
-
-func (s *Selector) baseType(ctx context.Context, key typeKey) (baseType, error) {
-	base, found := s.types[key]
-	if found {
-		return base, nil
-	}
-	err := s.DB.Use(ctx, func(conn *pg.Conn) error {
-		bases, err := pg.Rows[baseType](ctx, conn, `WITH RECURSIVE beneath(id, modifier) AS (SELECT $1::oid, $2::int
-				UNION ALL SELECT typbasetype, typtypmod FROM beneath JOIN pg_type ON oid = id WHERE typtype = 'd')
-			SELECT oid, typname, format_type(oid, modifier), CASE WHEN typname IN ('varchar', 'bpchar') THEN greatest(modifier - 4, 0) ELSE 0 END, ''
-			FROM beneath JOIN pg_type ON oid = id WHERE typtype <> 'd'`, key.id, key.modifier)
-		if len(bases) == 0 {
-			return err
-		}
-		if base = bases[0]; key.valued {
-			base.Constant, err = pg.Value[string](ctx, conn, "SELECT format('%s', $1::text::"+base.SQL+")", key.value)
-		}
-		return err
-	})
-	if err == nil {
-		if s.types == nil {
-			s.types = map[typeKey]baseType{}
-		}
-		s.types[key] = base
-	}
-	return base, err
-}
-
 // difference says why the rows that one view has made will not do for the next, or returns "".
 func (s *Selector) difference(before, after *change.Table, rewritten bool) string {
 	changed := func(number int16) bool {
@@ -346,11 +270,16 @@ func (s *Selector) difference(before, after *change.Table, rewritten bool) strin
 			return "other columns are left out"
 		}
 	}
-	if !s.Events && slices.ContainsFunc([]change.Op{change.Insert, change.Update, change.Delete, change.Truncate},
-		func(op change.Op) bool { return before.Skips(op) != after.Skips(op) }) {
+	if !s.Events && !sameSkips(before, after) {
 		return "other operations are left out"
 	}
 	return ""
+}
+
+var operations = []change.Op{change.Insert, change.Update, change.Delete, change.Truncate}
+
+func sameSkips(a, b *change.Table) bool {
+	return !slices.ContainsFunc(operations, func(op change.Op) bool { return a.Skips(op) != b.Skips(op) })
 }
 
 // withRules returns a copy of a table whose view has been bound to other rules.

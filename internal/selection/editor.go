@@ -34,6 +34,9 @@ func newEditor(tables []*change.Table, path []string) *editor {
 		shapes[table.ID] = append(shapes[table.ID], table)
 	}
 	for _, table := range tables {
+		if !slices.ContainsFunc(shapes[table.ID], func(shape *change.Table) bool { return shape.View != nil }) {
+			continue
+		}
 		source := table.Source()
 		t := &subject{Name: source.FullName(), key: source.Key, hidden: map[string]bool{}, masks: map[string]change.Mask{},
 			filtered: table.Filtered(), lossy: table.Lossy(), archive: table.Archive()}

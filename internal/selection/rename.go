@@ -258,6 +258,11 @@ func beforeRelation(s sqltext.Statement, i int) bool {
 		i--
 	}
 	before := s.At(i - 1)
+	for j := i - 2; j >= 0 && before.Is(",") && s.At(j).Depth >= before.Depth; j-- { // the word that starts the list
+		if word := s.At(j); word.Depth == before.Depth && word.Is("from", "select", "by", "set", "returning") {
+			before = word
+		}
+	}
 	return before.Is("table", "only", "on", "from", "join", "references", "of", "partition", "like", "into", "update", "index", "sequence", "view", "inherit", "inherits", "setof") ||
 		before.Is("exists") && !s.At(i-3).Is("column", "add", "drop") && !s.At(i-4).Is("column", "add")
 }

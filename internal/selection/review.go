@@ -121,20 +121,15 @@ func ruleNames(s config.Selection) (names []string) {
 
 func (r *review) revise(before, after, today *change.Table) {
 	reason := r.difference(before, after, false)
-	if reason == "" && before.FullName() == after.FullName() && maps.EqualFunc(rulesOf(before), rulesOf(after), slices.Equal) && before.Lossy() == after.Lossy() &&
-		(!before.Lossy() || before.View.Skips == after.View.Skips) {
+	if reason == "" && before.FullName() == after.FullName() && maps.EqualFunc(rulesOf(before), rulesOf(after), slices.Equal) && sameSkips(before, after) {
 		return
 	}
 	source := today.Source()
 	for _, c := range source.Columns {
-		_, masked := before.Mask(c.Number)
 		was := before.Source().Numbered(c.Number)
-		ruled := slices.ContainsFunc(slices.Collect(maps.Values(rulesOf(today))), func(numbers []int16) bool { return slices.Contains(numbers, c.Number) })
-		hadRule := slices.ContainsFunc(slices.Collect(maps.Values(rulesOf(before))), func(numbers []int16) bool { return slices.Contains(numbers, c.Number) })
-		if was != nil && was.Private && c.Generated == "" && !ruled && (hadRule || !c.Private) && !r.lists(source, c) {
-			what := map[bool]string{true: "masked", false: "left out"}[masked]
+		if was != nil && was.Private && c.Generated == "" && !ruled(today, c) && (ruled(before, c) || !c.Private) && !r.lists(source, c) {
 			r.refuse(fmt.Sprintf("keep it in the list, which replaces the stored one; or let it arrive as it is with --include-column %s.%s", source, change.Readable(c.Name)),
-				"the column %s of %s has been %s, and the new selection does not name it", c.Name, source, what)
+				"the column %s of %s has been masked or left out, and the new selection does not name it", c.Name, source)
 		}
 	}
 	if before.Archive() && !r.Events {
@@ -150,6 +145,16 @@ func (r *review) revise(before, after, today *change.Table) {
 	r.Revised = append(r.Revised, Revision{before, after, reason})
 }
 
+// ruled reports whether a mask or an exclusion names a column.
+func ruled(table *change.Table, c change.Column) bool {
+	for _, numbers := range rulesOf(table) {
+		if slices.Contains(numbers, c.Number) {
+			return true
+		}
+	}
+	return false
+}
+
 // reviseArchive protects the rows that only the target still has.
 func (r *review) reviseArchive(before, after *change.Table) {
 	if !after.Archive() {
@@ -161,7 +166,7 @@ func (r *review) reviseArchive(before, after *change.Table) {
 	for _, c := range before.Columns {
 		was, _ := before.Mask(c.Number)
 		if now, _ := after.Mask(c.Number); was != now && after.Numbered(c.Number) != nil {
-			r.refuse("leave the column out; or give the table another name with a second pipeline",
+			r.refuse("leave the column out; or take the table out of the selection, and add it again under another name",
 				"the mask on %s.%s cannot change, because the table keeps rows that the source no longer has", before, c.Name)
 		}
 	}
@@ -240,36 +245,30 @@ func (r *review) checkSource(ctx context.Context) error {
 	if r.Events {
 		return nil
 	}
-	keys, err := pg.Rows[struct {
-		ID         uint32
-		Definition string
-	}](ctx, r.conn, "SELECT partrelid, pg_get_partkeydef(partrelid) FROM pg_partitioned_table")
-	tables := newCatalog(r.Edit.Tables)
-	for _, key := range keys {
-		for _, t := range r.Edit.Tables {
-			parent := tables.byID[key.ID]
-			if !t.Private() || parent == nil || !slices.Contains(family(t.Source()), parent.Source().FullName()) {
+	return r.checkPartitions(ctx)
+}
+
+// checkPartitions refuses what would keep rows from fitting a PostgreSQL target's partitions.
+func (r *review) checkPartitions(ctx context.Context) error {
+	keys, err := pg.Value[map[uint32]string](ctx, r.conn, "SELECT json_object_agg(partrelid, pg_get_partkeydef(partrelid)) FROM pg_partitioned_table")
+	tables, refused := newCatalog(r.Edit.Tables), map[string]bool{}
+	for _, t := range r.Edit.Tables {
+		for _, c := range t.Source().Columns {
+			if !c.Private {
 				continue
 			}
-			for _, c := range t.Source().Columns {
-				if c.Private && slices.Contains(names(bracketed(sqltext.Parse(key.Definition))), c.Name) && !r.refuses(parent, c) {
-					r.refuse("let it arrive as it is", "%s", partitionKey(parent, c))
+			for _, parent := range append(tables.parents(t.Source()), t) {
+				if name := parent.String() + c.Name; !refused[name] && slices.Contains(names(bracketed(sqltext.Parse(keys[parent.ID]))), c.Name) {
+					refused[name] = true
+					r.refuse("let it arrive as it is", "%s is partitioned by %s, which cannot be masked or left out", parent.Source(), c.Name)
 				}
 				if t.Numbered(c.Number) == nil && parent.Column(c.Name) != nil {
-					r.refuse("leave it out of "+parent.Source().String(), "the column %s is left out of the partition %s alone", c.Name, t.Source())
+					r.refuse("leave it out of "+parent.Source().String(), "the column %s is left out of %s alone, which inherits it", c.Name, t.Source())
 				}
 			}
 		}
 	}
 	return err
-}
-
-func partitionKey(parent *change.Table, c change.Column) string {
-	return fmt.Sprintf("%s is partitioned by %s, which cannot be masked or left out", parent.Source(), c.Name)
-}
-
-func (r *review) refuses(parent *change.Table, c change.Column) bool {
-	return slices.ContainsFunc(r.Problems, func(p Problem) bool { return p.Text == partitionKey(parent, c) })
 }
 
 // Describe says what a table's view does, for people.
@@ -288,7 +287,7 @@ func Describe(table *change.Table) string {
 			parts = append(parts, "without "+c.Name)
 		}
 	}
-	for i, op := range []change.Op{change.Insert, change.Update, change.Delete, change.Truncate} {
+	for i, op := range operations {
 		if table.Skips(op) {
 			parts = append(parts, "with no "+[]string{"inserts", "updates", "deletes", "truncates"}[i])
 		}

@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -53,7 +54,7 @@ func Merge(stored, given config.Selection) (config.Selection, error) {
 	case given.MaskKey == "":
 		return merged, mask.ErrKey
 	case stored.KeyID != "" && stored.KeyID != id && !given.RotateMaskKey:
-		return merged, errors.New("LOCKSTEP_MASK_KEY is not the key that the pipeline was set up with; lockstep run --rotate-mask-key changes the key, and every masked value")
+		return merged, fmt.Errorf("%w; this is not the key, though lockstep run --rotate-mask-key would make it so, and change every masked value", mask.ErrKey)
 	default:
 		merged.KeyID = id
 	}

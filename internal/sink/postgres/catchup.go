@@ -106,6 +106,9 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 		return err
 	}
 	for _, table := range l.altered { // what goes with a dropped column, such as its sequence, may be needed anew
+		if len(table.Ancestors)+len(table.Parents) > 0 {
+			continue
+		}
 		member := l.members[table.ID]
 		narrowed := *member.Table
 		narrowed.Columns = slices.DeleteFunc(slices.Clone(narrowed.Columns), func(c change.Column) bool { return table.Numbered(c.Number) == nil })
@@ -208,7 +211,11 @@ func (l *load) conform(ctx context.Context, table *change.Table) error {
 			return err
 		}
 	}
-	err := l.alter(ctx, member, table)
+	var err error
+	if member.Table, err = l.inherited(ctx, member.Table, table); err != nil {
+		return err
+	}
+	err = l.alter(ctx, member, table)
 	if pg.Is(err, pg.ClassData, pg.ClassIntegrity, "42846") { // its old values do not convert by a cast
 		if err = l.discard(ctx, l.conn, "a column's type changed", member); err == nil {
 			err = l.alter(ctx, member, table)
@@ -221,13 +228,31 @@ func (l *load) conform(ctx context.Context, table *change.Table) error {
 	return err
 }
 
+// inherited returns a shape with what the target's table has got from its parents, which have been conformed before it.
+func (l *load) inherited(ctx context.Context, before, after *change.Table) (*change.Table, error) {
+	if len(after.Ancestors)+len(after.Parents) == 0 {
+		return before, nil
+	}
+	names, err := pg.Values[string](ctx, l.conn, "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass($1) AND attinhcount > 0 AND NOT attisdropped", before.Quoted())
+	table := *before
+	table.Columns = slices.DeleteFunc(slices.Clone(before.Columns), func(c change.Column) bool {
+		now := after.Numbered(c.Number)
+		return now == nil && slices.Contains(names, c.Name) || now != nil && slices.Contains(names, now.Name)
+	})
+	for _, c := range after.Columns {
+		if was := before.Numbered(c.Number); was != nil {
+			c.Default, c.NotNull = was.Default, was.NotNull // which are its own
+		}
+		if slices.Contains(names, c.Name) {
+			table.Columns = append(table.Columns, c)
+		}
+	}
+	return &table, err
+}
+
 func (l *load) alter(ctx context.Context, member *store.Member, after *change.Table) error {
 	return l.conn.Atomically(ctx, func() error {
-		before, err := l.present(ctx, member.Table, after)
-		if err == nil {
-			err = conformTable(ctx, l.conn, before, after)
-		}
-		if err != nil {
+		if err := conformTable(ctx, l.conn, member.Table, after); err != nil {
 			return err
 		}
 		member.Table = after

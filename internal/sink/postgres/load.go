@@ -107,7 +107,7 @@ func (l *load) Finish(ctx context.Context) error {
 	for _, member := range l.loading {
 		l.members[member.Table.ID] = member
 	}
-	err := inTurn(ctx, l.complete, l.refresh, l.finish)
+	err := inTurn(ctx, l.complete, l.refresh, l.analyzeViews, l.finish)
 	if err == nil && len(l.loading) > 0 {
 		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(l.started).Round(time.Millisecond))
 	}

@@ -44,6 +44,11 @@ func (s *Sink) Revise(ctx context.Context, edited config.Selection, edit *select
 		if err == nil {
 			err = store.Update(ctx, s.conn, s.ID, "verified_at = NULL, adopt = adopt OR $2", adopt)
 		}
+		if err == nil && edited.Hides() { // what has been noted may quote values that are now private
+			err = s.conn.Run(ctx, `WITH history AS (UPDATE lockstep.history SET statement = '' WHERE pipeline = $1),
+				skipped AS (UPDATE lockstep.skipped SET stop = stop - '{key,statement,cause}'::text[] WHERE pipeline = $1)
+				UPDATE lockstep.follower SET trouble = '' WHERE pipeline = $1`, s.ID)
+		}
 		if err != nil {
 			return err
 		}
@@ -96,26 +101,6 @@ func (l *load) noteLapses(ctx context.Context) error {
 		return nil
 	}
 	return l.invalidate(ctx, l.conn, "", l.memberList(func(m *store.Member) bool { return m.Table.Kind == change.Materialized || m.Table.Lapse() != "" })...)
-}
-
-// present returns a shape with the columns that the target's table has. It may have got or lost some with its parent.
-func (l *load) present(ctx context.Context, before, after *change.Table) (*change.Table, error) {
-	if before.Lapse() == "" {
-		return before, nil
-	}
-	targets, err := l.conn.Namesakes(ctx, []*change.Table{before})
-	table, target := *before, targets[before.FullName()]
-	if target == nil {
-		return before, err
-	}
-	table.Columns = slices.DeleteFunc(slices.Clone(before.Columns), func(c change.Column) bool { return target.Column(c.Name) == nil })
-	for _, c := range after.Columns {
-		if before.Numbered(c.Number) == nil && before.Column(c.Name) == nil && target.Column(c.Name) != nil {
-			table.Columns = append(table.Columns, c)
-		}
-	}
-	slices.SortFunc(table.Columns, func(a, b change.Column) int { return int(a.Number - b.Number) })
-	return &table, err
 }
 
 // reviseDefinitions drops what the new views keep from the target, and returns the keys of what it still has. Checks that
@@ -207,6 +192,19 @@ func (l *load) rebuild(ctx context.Context, tables []*filling) error {
 		if tables[i].Table.Private() { // or the old values would stay in the table's file
 			err = l.conn.Run(ctx, "VACUUM "+tables[i].Table.Quoted())
 		}
+	}
+	return err
+}
+
+// analyzeViews replaces the statistics of materialized views, which quote their old rows.
+func (l *load) analyzeViews(ctx context.Context) error {
+	if len(l.lapsed) == 0 {
+		return nil
+	}
+	views, err := pg.Values[string](ctx, l.conn, "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND oid IN (SELECT to_regclass(unnest($1::text[])))",
+		pg.QuotedNames(shapesOf(l.loading)))
+	for i := 0; i < len(views) && err == nil; i++ {
+		err = l.conn.Run(ctx, "ANALYZE "+views[i])
 	}
 	return err
 }
