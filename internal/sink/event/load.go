@@ -110,7 +110,8 @@ type loader struct {
 	snapshot *pg.Snapshot
 	queue    []*source
 	readers  chan reader
-	begun    bool // a row has been sent
+	begun    bool   // a row has been sent
+	marked   uint32 // the last table whose first row has been marked
 }
 
 // reader sends a row of a snapshot, with Debezium's mark of its place in it. It serves one goroutine at a time.
@@ -143,7 +144,12 @@ func (l *loader) open(ctx context.Context, snapshot *change.Snapshot) error {
 		l.readers <- r
 	}
 	var tables []*change.Table
-	for _, m := range l.State.Members() {
+	members := l.State.Members()
+	slices.SortStableFunc(members, func(a, b *Member) int { // the partitions of a root go together
+		x, y := cmp.Or(a.Table.Root, a.Table), cmp.Or(b.Table.Root, b.Table)
+		return cmp.Compare(x.Schema+"."+x.Name, y.Schema+"."+y.Name)
+	})
+	for _, m := range members {
 		if l.begun = l.begun || m.Done > 0 && !l.State.Copied; m.Behind {
 			l.queue, tables = append(l.queue, l.sourceOf(m)), append(tables, m.Table)
 		}
@@ -190,8 +196,8 @@ func (l *loader) plan() (chunks []*chunk) {
 			first = chunks[n-1].End
 		}
 		c := &chunk{source: t, Chunk: reconcile.Chunk{First: first, End: first + max(chunkBytes/t.perPage(), 1)}}
-		if c.First == 0 && t.size.Pages > 0 {
-			if c.opening = "first_in_data_collection"; !l.begun {
+		if c.First == 0 && t.size.Pages > 0 && l.marked != t.layout.Table.ID {
+			if c.opening, l.marked = "first_in_data_collection", t.layout.Table.ID; !l.begun {
 				c.opening, l.begun = "first", true
 			}
 		}
@@ -287,9 +293,10 @@ func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string,
 	if l.rows != nil {
 		return "", nil
 	}
-	more, err := len(later) > 0 && later[0].source == c.source, error(nil)
-	if !more && c.Behind {
-		more, err = l.hasRows(ctx, c.source)
+	id := c.layout.Table.ID
+	more, err := len(later) > 0 && later[0].layout.Table.ID == id, error(nil)
+	for i := 0; i < len(l.queue) && l.queue[i].layout.Table.ID == id && !more && err == nil; i++ {
+		more, err = l.hasRows(ctx, l.queue[i])
 	}
 	switch {
 	case more && c.only && c.opening != "":
