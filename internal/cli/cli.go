@@ -158,6 +158,9 @@ type monitor interface {
 }
 
 func monitorOf(p *pair.Pair) monitor {
+	if r := relayOf(p); r != nil {
+		return r.Monitor()
+	}
 	if f := feedOf(p); f != nil {
 		return f.Monitor()
 	}
