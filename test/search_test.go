@@ -227,12 +227,13 @@ func TestOutsideSearchReplay(t *testing.T) {
 	}) + "?interval=1h"})
 	p.Source.SQL(`CREATE TABLE docs (id int PRIMARY KEY, n int, body text); ALTER TABLE docs ALTER body SET STORAGE EXTERNAL;
 		INSERT INTO docs VALUES (1, 0, repeat('x', 3000)), (2, 0, NULL);
-		CREATE TABLE bag (a int); INSERT INTO bag VALUES (1), (1), (1)`)
+		CREATE TABLE bag (a int); INSERT INTO bag VALUES (1), (1), (1);
+		CREATE TABLE ballast (id int PRIMARY KEY, content bytea DEFAULT repeat('x', 6500000)::bytea)`)
 	s.template("docs", `{"settings":{"index.gc_deletes":"0s"}}`)
 	p.Must("run", "--until", "caught-up")
-	// Enough rows lie between for the update to be sent before the delete is seen, and follow for that to be sent too.
-	p.Source.SQL(`BEGIN; UPDATE docs SET n = 1 WHERE id = 1; INSERT INTO bag VALUES (1); INSERT INTO docs SELECT generate_series(10, 10100);
-		DELETE FROM docs WHERE id <= 2; DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag); INSERT INTO docs SELECT generate_series(10101, 20100);
+	// A large row has all before it sent: the update before the delete is seen, and then that too.
+	p.Source.SQL(`BEGIN; UPDATE docs SET n = 1 WHERE id = 1; INSERT INTO bag VALUES (1); INSERT INTO ballast VALUES (1);
+		DELETE FROM docs WHERE id <= 2; DELETE FROM bag WHERE ctid = (SELECT min(ctid) FROM bag); INSERT INTO ballast VALUES (2);
 		INSERT INTO docs VALUES (2, 2, 'anew'); COMMIT`)
 	position := p.Status().Position
 	run := p.Start()
@@ -242,7 +243,9 @@ func TestOutsideSearchReplay(t *testing.T) {
 		t.Fatalf("the position has moved, or the update lost its large value (kept: %t)", kept.Load())
 	}
 	p.Must("run", "--until", "caught-up")
-	s.same(p.Source)
+	if docs := s.Documents("public.docs"); len(docs) != 1 || docs["2"]["body"] != "anew" || len(s.Documents("public.bag")) != 3 || s.count("public.ballast", `{"match_all":{}}`) != 2 {
+		t.Errorf("after the replay docs has %v, and bag %v", docs, s.Documents("public.bag"))
+	}
 }
 
 func TestOutsideSearchLanes(t *testing.T) {

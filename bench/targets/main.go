@@ -27,6 +27,8 @@ var kinds = []kind{
 	{name: "parquet", rows: 3_000_000, tables: 1000, open: openParquet},
 	{name: "to-kafka", rows: 2_000_000, tables: 1000, open: openToKafka},
 	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
+	{name: "opensearch", rows: 500_000, tables: 1000, open: openSearch},
+	{name: "webhook", rows: 1_000_000, tables: 1000, open: openWebhook},
 }
 
 // A kind is a kind of target, with the sizes that suit its speed.

@@ -2,6 +2,7 @@ package search
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -101,20 +102,23 @@ func (o *output) attempt(ctx context.Context, actions []action) (again []action,
 	if err := o.state.confirm(ctx); err != nil {
 		return nil, nil, err
 	}
-	var reply struct {
-		Items []struct{ Index, Delete *refusal }
+	var items []struct{ Index, Delete *refusal }
+	err = o.once(ctx, http.MethodPost, "/_bulk?require_alias=true&filter_path=errors,items.*.status,items.*.error", body, pick(readers{
+		"errors": stopIfFalse, "items": into(&items),
+	}))
+	if errors.Is(err, errEnough) {
+		return nil, nil, nil
 	}
-	err = o.once(ctx, http.MethodPost, "/_bulk?require_alias=true&filter_path=items.*.status,items.*.error", body, into(&reply))
 	if r, refused := errors.AsType[*refusal](err); refused && r.busy() {
 		return actions, r, nil
 	}
 	if err != nil {
 		return nil, nil, err
 	}
-	if len(reply.Items) != len(actions) {
-		return nil, nil, fmt.Errorf("%s answered %d items of %d: %w", o.label, len(reply.Items), len(actions), pg.ErrRetry)
+	if len(items) != len(actions) {
+		return nil, nil, fmt.Errorf("%s answered %d items of %d: %w", o.label, len(items), len(actions), pg.ErrRetry)
 	}
-	for i, item := range reply.Items {
+	for i, item := range items {
 		r := item.Index
 		if r == nil {
 			r = item.Delete
@@ -132,6 +136,15 @@ func (o *output) attempt(ctx context.Context, actions []action) (again []action,
 		}
 	}
 	return again, busy, nil
+}
+
+// stopIfFalse saves reading the status of every item, when none has failed.
+func stopIfFalse(d *json.Decoder) error {
+	failed, err := d.Token()
+	if failed == false {
+		return errEnough
+	}
+	return err
 }
 
 // blame names the row in an error that needs a person.

@@ -156,12 +156,15 @@ func (t *Target) once(ctx context.Context, method, path string, body []byte, rep
 	if _, stopped := errors.AsType[*change.Stop](err); stopped || errors.Is(err, pg.ErrRetry) {
 		return err
 	}
-	if err != nil {
+	if err != nil && !errors.Is(err, errEnough) {
 		return web.Unanswered(t.label, err)
 	}
 	_, _ = io.Copy(io.Discard, response.Body) // so that the connection can be used again
-	return nil
+	return err
 }
+
+// errEnough ends the reading of a reply that has said all that is needed.
+var errEnough = errors.New("the rest of the reply is not needed")
 
 // shards is the part of a reply that says whether it is complete.
 type shards struct{ Failed int }
@@ -171,4 +174,34 @@ func (s shards) check() error {
 		return fmt.Errorf("%d of an index's shards have failed: %w", s.Failed, pg.ErrRetry)
 	}
 	return nil
+}
+
+// walk calls next for each item of the array or object that comes next.
+func walk(d *json.Decoder, next func() error) error {
+	_, err := d.Token()
+	for err == nil && d.More() {
+		err = next()
+	}
+	if err == nil {
+		_, err = d.Token()
+	}
+	return err
+}
+
+type readers map[json.Token]func(*json.Decoder) error
+
+// pick reads some members of an object, and passes over the others.
+func pick(wanted readers) func(*json.Decoder) error {
+	return func(d *json.Decoder) error {
+		return walk(d, func() error {
+			name, err := d.Token()
+			if err != nil {
+				return err
+			}
+			if read := wanted[name]; read != nil {
+				return read(d)
+			}
+			return d.Decode(new(json.RawMessage))
+		})
+	}
 }

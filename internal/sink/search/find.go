@@ -32,7 +32,7 @@ func (o *output) choose(ctx context.Context, deletes []alike) (chosen []action, 
 		key := [2]string{d.Inlet, d.digest}
 		searches[key], inlets[d.Inlet] = search{d, searches[key].count + 1}, true
 	}
-	if err := o.refresh(ctx, slices.Collect(maps.Keys(inlets))...); err != nil {
+	if err := each(ctx, slices.Collect(maps.Keys(inlets)), o.refresh); err != nil {
 		return nil, err
 	}
 	var mu sync.Mutex
@@ -114,13 +114,10 @@ func (o *output) purge(ctx context.Context, table *event.Table) error {
 		flight, size = nil, 0
 		return o.send(ctx, full, requestsAtOnce)
 	})
-	if err == nil {
-		err = o.send(ctx, flight, requestsAtOnce)
-	}
 	if err != nil {
 		return err
 	}
-	return o.refresh(ctx, s.inlet)
+	return o.send(ctx, flight, requestsAtOnce)
 }
 
 // scroll visits every document of an index. It holds only one at a time, since any may be large.
@@ -154,34 +151,4 @@ func (t *Target) scroll(ctx context.Context, index string, visit func(hit) error
 		}
 	}
 	return nil
-}
-
-// walk calls next for each item of the array or object that comes next.
-func walk(d *json.Decoder, next func() error) error {
-	_, err := d.Token()
-	for err == nil && d.More() {
-		err = next()
-	}
-	if err == nil {
-		_, err = d.Token()
-	}
-	return err
-}
-
-type readers map[json.Token]func(*json.Decoder) error
-
-// pick reads some members of an object, and passes over the others.
-func pick(wanted readers) func(*json.Decoder) error {
-	return func(d *json.Decoder) error {
-		return walk(d, func() error {
-			name, err := d.Token()
-			if err != nil {
-				return err
-			}
-			if read := wanted[name]; read != nil {
-				return read(d)
-			}
-			return d.Decode(new(json.RawMessage))
-		})
-	}
 }

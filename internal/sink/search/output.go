@@ -24,10 +24,10 @@ type output struct {
 	state    state
 
 	defined []event.TableEvent // since the last commit
+	awaited bool
 
 	mu      sync.Mutex
 	writers map[*writer]bool // that have been given something since the last commit
-	stale   map[string]bool  // visible indexes that have been written since they were refreshed
 }
 
 func (o *output) Label() string    { return o.label }
@@ -54,7 +54,7 @@ func (o *output) Read(ctx context.Context) (map[string][]byte, error) { return o
 func (o *output) Drop(ctx context.Context) error                      { return o.state.drop(ctx) }
 
 func (o *output) Claim(ctx context.Context) (map[string][]byte, error) {
-	o.defined, o.writers, o.stale = nil, map[*writer]bool{}, map[string]bool{}
+	o.defined, o.writers = nil, map[*writer]bool{}
 	return o.state.claim(ctx)
 }
 
@@ -68,6 +68,9 @@ func (o *output) Define(_ context.Context, e *event.TableEvent) error {
 	return nil
 }
 
+// Await implements event.Awaiter. Otherwise each index is refreshed at its own interval.
+func (o *output) Await() { o.awaited = true }
+
 func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err := each(ctx, o.defined, o.define); err != nil {
 		return err
@@ -75,12 +78,13 @@ func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err := each(ctx, slices.Collect(maps.Keys(o.writers)), func(ctx context.Context, w *writer) error { return w.finish(ctx) }); err != nil {
 		return err
 	}
-	if err := o.refresh(ctx, slices.Collect(maps.Keys(o.stale))...); err != nil {
-		return err
+	if o.awaited {
+		if err := o.refresh(ctx, o.prefix+".*"); err != nil {
+			return err
+		}
 	}
-	o.defined = nil
+	o.defined, o.awaited = nil, false
 	clear(o.writers)
-	clear(o.stale)
 	return o.state.commit(ctx, entries)
 }
 
@@ -95,15 +99,12 @@ func each[T any](ctx context.Context, items []T, work func(context.Context, T) e
 }
 
 // refresh lets searches see what has been written.
-func (t *Target) refresh(ctx context.Context, indexes ...string) error {
-	// A request's first line may have 4 kB, and an escaped name 700 bytes.
-	return each(ctx, slices.Collect(slices.Chunk(indexes, 5)), func(ctx context.Context, names []string) error {
-		var reply struct {
-			Shards shards `json:"_shards"`
-		}
-		if err := t.call(ctx, http.MethodPost, "/"+inPath(names...)+"/_refresh", nil, into(&reply)); err != nil {
-			return err
-		}
-		return reply.Shards.check()
-	})
+func (t *Target) refresh(ctx context.Context, index string) error {
+	var reply struct {
+		Shards shards `json:"_shards"`
+	}
+	if err := t.call(ctx, http.MethodPost, "/"+inPath(index)+"/_refresh", nil, into(&reply)); err != nil {
+		return err
+	}
+	return reply.Shards.check()
 }

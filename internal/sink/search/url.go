@@ -55,7 +55,7 @@ func Parse(target string) (*Target, error) {
 	if err != nil {
 		return nil, errors.New("the options in the target's URL must be like ?name=value&name=value")
 	}
-	if t.interval, err = web.TakeDuration(options, "interval", time.Second); err != nil {
+	if t.interval, err = web.TakeDuration(options, "interval", 0); err != nil {
 		return nil, err
 	}
 	if t.client, err = web.NewClient(options, 90*time.Second); err != nil { // a bulk request waits a minute for a shard

@@ -23,8 +23,8 @@ import (
 
 const (
 	flightBytes = 8 << 20
-	// flightRows is also the most hits that a search returns.
-	flightRows = 10_000
+	// mostAlike is the most hits that a search returns.
+	mostAlike = 10_000
 )
 
 // deletion is an action as the head stores it.
@@ -65,7 +65,8 @@ func (w *writer) Write(ctx context.Context, e *event.Event) error {
 	} else if err := w.add(ctx, a, e); err != nil {
 		return err
 	}
-	if len(w.flight)+len(w.alike) < flightRows && w.bytes < flightBytes {
+	// A snapshot has several writers, and each makes one request at a time.
+	if len(w.alike) < mostAlike && w.bytes < flightBytes && (w.changes || w.bytes < requestBytes) {
 		return nil
 	}
 	return w.flush(ctx)
@@ -81,9 +82,7 @@ func (w *writer) turnTo(ctx context.Context, e *event.Event) (err error) {
 	w.shapes[e.Table.ID], w.last, w.changes = s, s, e.Op != event.Read
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.writers[w] = true; !e.Table.Filling {
-		w.stale[s.inlet] = true
-	}
+	w.writers[w] = true
 	return nil
 }
 
@@ -114,7 +113,10 @@ func (w *writer) add(ctx context.Context, a action, e *event.Event) error {
 		w.flight[i] = a
 		return nil
 	}
-	w.latest[a.address], w.flight = len(w.flight), append(w.flight, a)
+	if w.changes {
+		w.latest[a.address] = len(w.flight)
+	}
+	w.flight = append(w.flight, a)
 	return nil
 }
 
@@ -143,7 +145,7 @@ func (w *writer) flush(ctx context.Context) (err error) {
 	if w.changes {
 		err = w.sendChanges(ctx)
 	} else {
-		err = w.send(ctx, w.flight, 1) // other writers are at work too
+		err = w.send(ctx, w.flight, 1)
 	}
 	clear(w.latest)
 	clear(w.flight)
@@ -199,7 +201,6 @@ func (w *writer) sendDeletes(ctx context.Context) error {
 		for id, version := range d.Version {
 			actions = append(actions, action{address: address{d.Inlet, id}, table: d.Table, version: version})
 		}
-		w.stale[d.Inlet] = true
 	}
 	if err := w.send(ctx, actions, requestsAtOnce); err != nil {
 		return err
