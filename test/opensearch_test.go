@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"net/http"
 	"sync"
@@ -15,7 +16,12 @@ import (
 	"lockstep/internal/searchlab"
 )
 
+var searchAddress = flag.String("search", "", "the `host:port` of a scratch Elasticsearch or OpenSearch, to use instead of starting one")
+
 var startOpenSearch = sync.OnceValues(func() (*searchlab.Server, error) {
+	if *searchAddress != "" {
+		return &searchlab.Server{Address: *searchAddress}, nil
+	}
 	server, err := searchlab.Start(context.Background(), "..", searchlab.Quick)
 	if err == nil {
 		afterAll <- server.Close

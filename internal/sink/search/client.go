@@ -129,7 +129,9 @@ func (t *Target) once(ctx context.Context, method, path string, body []byte, rep
 	if err != nil {
 		return err
 	}
-	request.Header.Set("Content-Type", "application/json") // which will do for lines of JSON too
+	if request.Header.Set("Content-Type", "application/json"); strings.HasPrefix(path, "/_bulk") || path == "/_msearch" {
+		request.Header.Set("Content-Type", "application/x-ndjson")
+	}
 	if t.authorization != "" {
 		request.Header.Set("Authorization", t.authorization)
 	}
