@@ -96,6 +96,10 @@ func avroSchema(out []byte, s *schema, defined map[string]bool, required bool) [
 	if defined[s.name] {
 		return appendQuoted(out, []byte(s.name))
 	}
+	if s.keys != nil { // Avro's maps have only strings for keys. An array of pairs has the same bytes.
+		entry := structOf("io.confluent.connect.avro.MapEntry", 0, field{"key", s.keys}, field{"value", s.items})
+		return append(avroRecord(append(out, `{"type":"array","items":{"type":"record"`...), entry, defined), "}}"...)
+	}
 	out = append(out, `{"type":"`+avroNames[s.kind]+`"`...)
 	switch s.kind {
 	case kindInt16:
@@ -193,7 +197,7 @@ func (c avroConverter) required(out []byte, s *schema, v *value) []byte {
 			out = binary.AppendVarint(out, int64(len(v.items)/2))
 		}
 		for i := 0; i < len(v.items); i += 2 {
-			out = c.value(c.required(out, plain(kindString), &v.items[i]), s.items, &v.items[i+1])
+			out = c.value(c.required(out, cmp.Or(s.keys, plain(kindString)), &v.items[i]), s.items, &v.items[i+1])
 		}
 		return append(out, 0)
 	case kindStruct:

@@ -38,6 +38,7 @@ type Encoder struct {
 	buffer   []byte
 	values   []change.Value
 	warned   map[string]bool
+	misfit   bool // the event has a verbatim value
 	constant struct{ version, connector, name, database, no value }
 	others   otherSchemas
 	tally    tally
@@ -61,6 +62,7 @@ func (e *Encoder) Refresh(catalog *Catalog) {
 // Change sends a changed row, a truncation, or if the place is in a snapshot, a row that was read.
 func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err error) {
 	e.arena.reset()
+	e.misfit = false
 	t := e.tables[c.Layout.Table.ID]
 	if t == nil || t.layout != c.Layout {
 		if t, err = e.describe(e.Catalog, c.Layout, nil); err != nil {
@@ -117,7 +119,7 @@ func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Pl
 		now := time.Now()
 		copy(v.items, []value{before, after, e.source(at, t.schema, t.name), block, e.arena.keep(append(e.arena.bytes, op)),
 			integer(now.UnixMilli()), integer(now.UnixMicro()), integer(now.UnixNano())})
-		err := e.emit(ctx, record{t.topic, key, datum{t.envelope, v}, headers})
+		err := e.emit(ctx, record{topic: t.topic, key: key, value: datum{t.envelope, v}, headers: headers})
 		if err == nil && op == 'd' && e.tombstones && (key.schema != nil || !e.native) {
 			err = e.emit(ctx, record{topic: t.topic, key: key, headers: headers})
 		}
@@ -126,7 +128,7 @@ func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Pl
 	switch {
 	case op == 't':
 		return send(op, datum{}, before, after)
-	case op == 'd' && !t.oldHasKey && e.strict:
+	case op == 'd' && !t.oldHasKey && e.lossless():
 		return &change.Stop{Cause: "a deleted row has no key, because the table's replica identity lacks some of the key's columns",
 			Remedy: "choose the replica identity's columns with message.key.columns"}
 	case op == 'd':
@@ -161,10 +163,10 @@ func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value
 		case in.Unchanged() && before.set && c.identity:
 			*out = before.items[i]
 		case in.Unchanged():
-			if *out = c.unavailable; !out.set {
+			if *out, e.misfit = c.unavailable, e.misfit || c.unavailable.verbatim; !out.set {
 				err = errors.New("it was left out of an update, and its type has no mark for that; set lockstep.toast=fetch")
 			}
-		case in.Null() && !c.optional && (!old || c.identity):
+		case in.Null() && c.required && (!old || c.identity):
 			return v, nullError(c.name)
 		case in.Null() || old && !c.identity:
 			*out = c.absent
@@ -174,7 +176,11 @@ func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value
 		if err == nil {
 			continue
 		}
-		if e.strict {
+		if e.misfits == "text" {
+			*out, err, e.misfit = verbatim(e.values[c.place].Bytes()), nil, true
+			continue
+		}
+		if e.misfits == "fail" {
 			return v, &change.Stop{Cause: fmt.Sprintf("cannot send the column %s: %v", c.name, err),
 				Remedy: "change that setting, leave the column out with column.exclude.list, or send such values as null with event.converting.failure.handling.mode=warn"}
 		}
@@ -253,6 +259,9 @@ func (e *Encoder) emit(ctx context.Context, r record) (err error) {
 			return err
 		}
 	}
+	if e.misfit {
+		r.key, r.value = r.key.fitted(), r.value.fitted()
+	}
 	out := e.buffer[:0]
 	if r.key.schema != nil && r.key.set {
 		out, err = e.keys.convert(ctx, out, r.topic, r.key)
@@ -269,7 +278,7 @@ func (e *Encoder) emit(ctx context.Context, r record) (err error) {
 	if cap(out) <= 1<<20 {
 		e.buffer, out = out, append([]byte{}, out...)
 	}
-	m := Message{Topic: r.topic, Headers: r.headers, Pinned: r.topic == e.heartbeatTopic}
+	m := Message{Topic: r.topic, Headers: r.headers, Time: r.time, Pinned: r.topic == e.heartbeatTopic}
 	if r.key.schema != nil && r.key.set {
 		m.Key = out[:split:split]
 	}

@@ -2,6 +2,7 @@ package debezium
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
 	"fmt"
@@ -40,7 +41,8 @@ func (c jsonConverter) schema(out []byte, s *schema, member string) []byte {
 	case kindArray:
 		out = c.schema(append(out, `,"items":`...), s.items, "")
 	case kindMap:
-		out = c.schema(append(out, `,"keys":{"type":"string","optional":false},"values":`...), s.items, "")
+		out = c.schema(append(out, `,"keys":`...), cmp.Or(s.keys, plain(kindString)), "")
+		out = c.schema(append(out, `,"values":`...), s.items, "")
 	case kindStruct:
 		out = append(out, `,"fields":[`...)
 		for i, f := range s.fields {
@@ -89,6 +91,9 @@ func (c jsonConverter) value(out []byte, s *schema, v *value) []byte {
 		}
 		return append(out, ']')
 	case kindMap:
+		if s.keys != nil {
+			return c.pairs(out, s, v)
+		}
 		out = append(out, '{')
 		for i := 0; i < len(v.items); i += 2 {
 			out = c.value(append(appendQuoted(comma(out, i), v.items[i].bytes), ':'), s.items, &v.items[i+1])
@@ -105,6 +110,16 @@ func (c jsonConverter) value(out []byte, s *schema, v *value) []byte {
 		return append(out, '}')
 	}
 	return strconv.AppendInt(out, v.number, 10)
+}
+
+// pairs writes a map whose keys cannot be an object's.
+func (c jsonConverter) pairs(out []byte, s *schema, v *value) []byte {
+	out = append(out, '[')
+	for i := 0; i < len(v.items); i += 2 {
+		out = c.value(append(comma(out, i), '['), s.keys, &v.items[i])
+		out = append(c.value(append(out, ','), s.items, &v.items[i+1]), ']')
+	}
+	return append(out, ']')
 }
 
 func comma(out []byte, index int) []byte {
@@ -215,6 +230,7 @@ func headerOf(name string, d datum) Header {
 	if !d.set {
 		return Header{Key: name}
 	}
+	d = d.fitted()
 	return Header{name, appendHeader([]byte{}, d.schema, d.value, false)}
 }
 

@@ -8,6 +8,8 @@ import (
 	"math/big"
 	"math/bits"
 	"strconv"
+
+	"lockstep/internal/pgtext"
 )
 
 var errNotFinite = errors.New("a decimal cannot hold NaN or infinity, unless decimal.handling.mode is string or double")
@@ -73,7 +75,7 @@ func (o *Options) money() mapping {
 
 // unscaled returns the number times ten to the scale, in the shortest big-endian two's complement.
 func unscaled(a *arena, in []byte, scale int) (value, error) {
-	if len(in) == 0 || in[len(in)-1] > '9' {
+	if !pgtext.Finite(in) {
 		return value{}, errNotFinite
 	}
 	whole, fraction, _ := bytes.Cut(in, []byte("."))

@@ -23,7 +23,8 @@ type Options struct {
 	decimals, times, binaries, intervals, hstores string
 	placeholder, transactionTopic, heartbeatTopic string
 	tombstones, transactions, schemaChanges       bool
-	includeUnknown, strict, replacesNull          bool
+	includeUnknown, replacesNull                  bool
+	misfits                                       string // what becomes of a value that its type cannot hold: text, fail, warn or skip
 	avroSchemas, avroFields                       bool
 	keys, values                                  converter
 	context                                       []Header
@@ -48,9 +49,9 @@ func ParseOptions(prefix string, given map[string]string, native bool) (*Options
 		p.Refuse("topic.prefix", "must be made of letters, digits, dots, dashes and underscores")
 	}
 	o.schemas, o.tables, o.columns, o.prefixes = p.filter("schema"), p.filter("table"), p.filter("column"), p.filter("message.prefix")
+	o.keys, o.values = o.readConverter(p, "key"), o.readConverter(p, "value")
 	o.readTypes(p)
 	o.readEvents(p)
-	o.keys, o.values = o.readConverter(p, "key"), o.readConverter(p, "value")
 	_, plainText := o.values.(stringConverter) // which cannot hold a table's columns
 	o.schemaChanges = p.Flag("lockstep.schema.changes", native && !plainText)
 	adjustments := []string{"none", "avro"}
@@ -75,12 +76,18 @@ func (o *Options) readTypes(p *Properties) {
 	o.includeUnknown = p.Flag("include.unknown.datatypes", o.native)
 	o.placeholder = p.Text("unavailable.value.placeholder", "__debezium_unavailable_value")
 	o.FetchToast = p.Choice("lockstep.toast", "mark", "fetch") == "fetch"
-	failures := []string{"warn", "skip", "fail"}
+	misfits := []string{"warn", "skip", "fail", "text"}
 	if o.native {
-		slices.Reverse(failures)
+		slices.Reverse(misfits)
 	}
-	o.strict = p.Choice("event.converting.failure.handling.mode", failures...) == "fail"
+	_, avroKeys := o.keys.(avroConverter)
+	if _, avroValues := o.values.(avroConverter); avroKeys || avroValues { // whose registry would not let a field change its type
+		misfits = slices.DeleteFunc(misfits, func(choice string) bool { return choice == "text" })
+	}
+	o.misfits = p.Choice("event.converting.failure.handling.mode", misfits...)
 }
+
+func (o *Options) lossless() bool { return o.misfits == "text" || o.misfits == "fail" }
 
 func (o *Options) readEvents(p *Properties) {
 	skipped := p.List("skipped.operations")
@@ -109,7 +116,7 @@ func (o *Options) readEvents(p *Properties) {
 			p.Refuse("message.key.columns", "must be like schema.table:column,column;schema.table:column")
 		}
 		for column := range strings.SplitSeq(columns, ",") {
-			o.keyColumns = append(o.keyColumns, keyColumn{p.pattern("message.key.columns", "(?i)"+table), p.pattern("message.key.columns", "(?i)"+strings.TrimSpace(column))})
+			o.keyColumns = append(o.keyColumns, keyColumn{p.Pattern("message.key.columns", "(?i)"+table), p.Pattern("message.key.columns", "(?i)"+strings.TrimSpace(column))})
 		}
 	}
 }
@@ -149,7 +156,7 @@ func (o *Options) JSON() bool {
 	return keys && values
 }
 
-// Takes reports whether the lists of schemas and tables let a table through.
+// Takes reports whether the lists of schemas and tables let a table through. Debezium never sends PostGIS's own.
 func (o *Options) Takes(schema, table string) bool {
-	return o.schemas.takes(schema) && o.tables.takes(schema+"."+table)
+	return (o.native || table != "spatial_ref_sys") && o.schemas.takes(schema) && o.tables.takes(schema+"."+table)
 }

@@ -2,6 +2,7 @@ package debezium
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,24 +10,32 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"time"
 )
 
 // readOutbox is the outbox EventRouter, which sends each inserted row's payload to the topic that the row names.
-func readOutbox(p *Properties, at string) transform {
+func (o *Options) readOutbox(p *Properties, at string) transform {
 	id, key := p.Text(at+"table.field.event.id", "id"), p.Text(at+"table.field.event.key", "aggregateid")
 	payload, route := p.Text(at+"table.field.event.payload", "payload"), p.Text(at+"route.by.field", "aggregatetype")
-	pattern := p.pattern(at+"route.topic.regex", p.Text(at+"route.topic.regex", "(?<routedByValue>.*)"))
+	pattern := p.Pattern(at+"route.topic.regex", p.Text(at+"route.topic.regex", "(?<routedByValue>.*)"))
 	template := replacement(p.Text(at+"route.topic.replacement", "outbox.event.${routedByValue}"))
 	expand, tombstones := p.Flag(at+"table.expand.json.payload", false), p.Flag(at+"route.tombstone.on.empty.payload", false)
 	onUpdate := p.Choice(at+"table.op.invalid.behavior", "warn", "error", "fatal")
 	needed := []string{id, key, payload, route}
-	headers := [][2]string{{id, "id"}}
+	stamp := p.Text(at+"table.field.event.timestamp", "")
+	if stamp != "" {
+		needed = append(needed, stamp)
+	}
+	p.Ignore(at + "table.field.event.type") // as Debezium does
+	p.Choice(at+"table.json.payload.null.behavior", "ignore")
+	placed := map[string][]placement{"header": {{id, "id"}}, "envelope": nil}
 	for _, item := range p.List(at + "table.fields.additional.placement") {
-		parts := strings.Split(item, ":")
-		if len(parts) < 2 || parts[1] != "header" {
-			p.Refuse(at+"table.fields.additional.placement", "can only place fields in headers")
+		column, rest, _ := strings.Cut(item, ":")
+		place, alias, _ := strings.Cut(rest, ":")
+		if _, known := placed[strings.ToLower(place)]; !known {
+			p.Refuse(at+"table.fields.additional.placement", "must list column:header or column:envelope, each with an optional :alias")
 		}
-		needed, headers = append(needed, parts[0]), append(headers, [2]string{parts[0], append(parts, parts[0])[min(2, len(parts))]})
+		needed, placed[strings.ToLower(place)] = append(needed, column), append(placed[strings.ToLower(place)], placement{column, cmp.Or(alias, column)})
 	}
 	return func(r *record) (bool, error) {
 		if !r.value.isEnvelope() {
@@ -47,19 +56,47 @@ func readOutbox(p *Properties, at string) transform {
 				return false, fmt.Errorf("the table has no column %s", name)
 			}
 		}
-		for _, h := range headers {
-			r.headers = append(r.headers, headerOf(h[1], row.member(h[0])))
+		for _, h := range placed["header"] {
+			r.headers = append(r.headers, headerOf(h.name, row.member(h.column)))
 		}
-		r.topic = pattern.ReplaceAllString(string(headerOf("", row.member(route)).Value), template)
+		switch when := row.member(stamp); {
+		case !when.set:
+		case when.name == "io.debezium.time.Timestamp" && !when.verbatim:
+			r.time = time.UnixMilli(when.number)
+		case when.name == "io.debezium.time.MicroTimestamp" && !when.verbatim:
+			r.time = time.UnixMicro(when.number)
+		default:
+			return false, fmt.Errorf("the column %s is not a timestamp without time zone", stamp)
+		}
+		routed := string(headerOf("", row.member(route)).Value)
+		r.topic = pattern.ReplaceAllString(routed, template)
 		r.key, r.value = row.member(key), row.member(payload)
 		r.key.schema = r.key.derive("key", func(*schema) {}) // a schema remembers how one converter writes it
-		if tombstones && r.value.kind == kindString && len(r.value.bytes) == 0 {
+		if tombstones && (!r.value.set || r.value.kind == kindString && len(bytes.TrimSpace(r.value.bytes)) == 0) {
 			r.value = datum{}
-		} else if expand && json.Valid(r.value.bytes) {
+			return true, nil
+		}
+		if expand && r.value.kind == kindString && json.Valid(r.value.bytes) {
 			r.value = expanded(r.value, payload)
+		}
+		if placed["envelope"] != nil {
+			r.value = enveloped(r.value, row, o.adjustSchema(strings.TrimSuffix(row.name, "Value")+routed+".Value"), placed["envelope"])
 		}
 		return true, nil
 	}
+}
+
+// placement copies a column of the outbox to a header or a field.
+type placement struct{ column, name string }
+
+// enveloped returns a struct of the payload and some of the row's other columns.
+func enveloped(payload, row datum, name string, placements []placement) datum {
+	fields, v := []field{{"payload", payload.schema}}, list(payload.value)
+	for _, p := range placements {
+		member := row.member(p.column)
+		fields, v.items = append(fields, field{p.name, member.schema}), append(v.items, member.value)
+	}
+	return datum{payload.derive(name, func(s *schema) { *s = *structOf(name, 0, fields...) }), v}
 }
 
 // expanded turns JSON text into a struct whose schema is guessed from it.

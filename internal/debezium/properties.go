@@ -98,8 +98,8 @@ func (p *Properties) Err() error {
 	return errors.New(strings.Join(p.problems, "; "))
 }
 
-// pattern compiles an expression that must match the whole of a text.
-func (p *Properties) pattern(name, expression string) *regexp.Regexp {
+// Pattern compiles an expression that must match the whole of a text.
+func (p *Properties) Pattern(name, expression string) *regexp.Regexp {
 	compiled, err := regexp.Compile("^(?:" + expression + ")$")
 	if err != nil {
 		p.Refuse(name, "is not a regular expression in RE2's syntax, which has no look-around or back-references")
@@ -119,7 +119,7 @@ type filter struct{ include, exclude *regexp.Regexp }
 func (p *Properties) filter(subject string) (f filter) {
 	read := func(name string) *regexp.Regexp {
 		if items := p.List(name); len(items) > 0 {
-			return p.pattern(name, "(?i)"+strings.Join(items, "|"))
+			return p.Pattern(name, "(?i)"+strings.Join(items, "|"))
 		}
 		return nil
 	}

@@ -5,6 +5,7 @@ package debezium
 import (
 	"math"
 	"slices"
+	"time"
 )
 
 // kind is one of Kafka Connect's literal types.
@@ -43,7 +44,8 @@ type schema struct {
 	parameters [][2]string
 	fallback   value // the default
 	fields     []field
-	items      *schema // of an array, or the values of a map, whose keys are strings
+	items      *schema // of an array, or the values of a map
+	keys       *schema // of a map, unless they are strings
 
 	quoted   [][]byte          // the fields' names as JSON, with the punctuation around them
 	preamble map[string][]byte // what a converter writes before a value
@@ -57,10 +59,11 @@ type field struct {
 
 // value means something only together with a schema. The zero value is null.
 type value struct {
-	set    bool
-	number int64 // also a boolean, or the bits of a float64
-	bytes  []byte
-	items  []value // of a struct or an array; for a map, keys and values in turn
+	set      bool
+	verbatim bool  // see verbatim.go
+	number   int64 // also a boolean, or the bits of a float64
+	bytes    []byte
+	items    []value // of a struct or an array; for a map, keys and values in turn
 }
 
 func integer(n int64) value      { return value{set: true, number: n} }
@@ -118,7 +121,7 @@ func (s *schema) parameter(name string) string {
 // derive makes a schema from this one, once for each key.
 func (s *schema) derive(key any, change func(*schema)) *schema {
 	if s.derived[key] == nil {
-		if s.derived == nil {
+		if s.derived == nil || len(s.derived) >= 1000 { // the keys may come from the rows
 			s.derived = map[any]*schema{}
 		}
 		s.derived[key] = s.clone()
@@ -150,6 +153,7 @@ type record struct {
 	topic      string
 	key, value datum
 	headers    []Header
+	time       time.Time
 }
 
 // Message is a finished record. Its bytes are its own.
@@ -157,7 +161,8 @@ type Message struct {
 	Topic      string
 	Key, Value []byte // nil for none
 	Headers    []Header
-	Pinned     bool // to the first partition, like all of its topic
+	Time       time.Time // zero for when it is sent
+	Pinned     bool      // to the first partition, like all of its topic
 }
 
 // Header is a header of a Message.

@@ -3,7 +3,6 @@ package debezium
 import (
 	"context"
 	"errors"
-	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -62,6 +61,7 @@ type column struct {
 	name        string
 	place       int  // in a row
 	identity    bool // it is in old rows
+	required    bool
 	absent      value
 	unavailable value
 }
@@ -86,19 +86,20 @@ func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []s
 			continue
 		}
 		c := column{mapping: m, name: f.Name, place: place, identity: f.Identity || layout.Full}
-		c.optional = true
 		if shape := source.Column(f.Name); shape != nil && !slices.Contains(nullable, f.Name) {
 			// A consumer's converter would put the default in place of NULL.
-			if c.optional = !shape.NotNull; shape.Generated == "" && (shape.NotNull || !o.native) {
+			if c.required = shape.NotNull; shape.Generated == "" && (shape.NotNull || !o.native) {
 				c.fallback = m.defaultOf(shape.Default)
 			}
 		}
-		if !c.optional && !c.fallback.set {
+		if c.optional = c.optional || !c.required; c.required && !c.fallback.set {
 			c.absent = m.zero()
-		} else if !c.optional {
+		} else if c.required {
 			c.absent = c.fallback
 		}
-		c.unavailable = o.unavailable(m.schema, catalog.Types[f.TypeID].Name)
+		if c.unavailable = o.unavailable(m.schema, catalog.Types[f.TypeID].Name); !c.unavailable.set && o.misfits == "text" {
+			c.unavailable = verbatim([]byte(o.placeholder))
+		}
 		if shown {
 			t.shown, row.fields = append(t.shown, len(t.columns)), append(row.fields, field{o.adjustField(f.Name), m.schema})
 		}
@@ -158,45 +159,6 @@ func (m mapping) defaultOf(expression string) value {
 	v, err := m.parse(&arena{}, []byte(content))
 	v.set = err == nil
 	return v
-}
-
-// Losses says what these options will lose of some tables.
-func (o *Options) Losses(catalog *Catalog, tables []*change.Table) (losses []string) {
-	if o.skipped['t'] {
-		losses = append(losses, "TRUNCATE is not sent; set skipped.operations=none")
-	}
-	var omitted, decimals, defaulted []string
-	for _, t := range tables {
-		for _, c := range t.Columns {
-			name := t.Schema + "." + t.Name + "." + c.Name
-			m, known := o.mapType(catalog, c.TypeID, c.Modifier)
-			switch {
-			case !o.Takes(t.Schema, t.Name):
-				continue
-			case !o.columns.takes(name) || !known && o.includes(catalog, c.TypeID):
-			case !known:
-				omitted = append(omitted, name)
-			case !c.NotNull && o.replacesNull && !o.native && m.defaultOf(c.Default).set:
-				defaulted = append(defaulted, name)
-			}
-			if known && strings.HasPrefix(c.Type, "numeric") && o.decimals == "precise" && !o.strict {
-				decimals = append(decimals, name)
-			}
-		}
-	}
-	for i, columns := range [][]string{omitted, decimals, defaulted} {
-		if len(columns) > 10 {
-			columns = append(columns[:10], fmt.Sprintf("and %d more", len(columns)-10))
-		}
-		if len(columns) > 0 {
-			losses = append(losses, fmt.Sprintf([]string{
-				"columns of unknown types are left out (%s); set include.unknown.datatypes=true",
-				"NaN and infinity are sent as null (%s); set decimal.handling.mode=string",
-				"NULL is sent as the column's default (%s); set value.converter.replace.null.with.default=false",
-			}[i], strings.Join(columns, ", ")))
-		}
-	}
-	return losses
 }
 
 var (

@@ -7,6 +7,8 @@ import (
 	"math"
 	"strings"
 	"time"
+
+	"lockstep/internal/pgtext"
 )
 
 // These parsers read PostgreSQL's own output, under the settings that every connection pins: ISO dates, in UTC.
@@ -20,63 +22,10 @@ const (
 
 var errRange = errors.New("it is beyond what 64 bits of microseconds can hold")
 
-// digits reads a number, and passes over the separator after it.
-func digits(in *[]byte) (n int64, width int, separator byte) {
-	rest := *in
-	for ; width < len(rest) && rest[width]-'0' <= 9; width++ {
-		n = n*10 + int64(rest[width]-'0')
-	}
-	if width < len(rest) {
-		separator = rest[width]
-	}
-	*in = rest[min(width+1, len(rest)):]
-	return n, width, separator
-}
-
-// clock reads 13:14:15.5+02:30 as microseconds after midnight in UTC.
-func clock(in []byte) int64 {
-	var micros int64
-	separator := byte(':')
-	for unit := int64(3600_000_000); separator == ':' && unit >= 1_000_000; unit /= 60 {
-		var n int64
-		n, _, separator = digits(&in)
-		micros += n * unit
-	}
-	if separator == '.' {
-		fraction, width, next := digits(&in)
-		micros, separator = micros+fraction*int64(math.Pow10(6-width)), next
-	}
-	switch separator {
-	case '+':
-		return micros - clock(in)
-	case '-':
-		return micros + clock(in)
-	}
-	return micros
-}
-
-// moment reads a date or a timestamp. The sign is that of an infinity, or zero.
-func moment(in []byte) (t time.Time, sign int) {
-	switch string(in) {
-	case "infinity":
-		return t, 1
-	case "-infinity":
-		return t, -1
-	}
-	in, bc := bytes.CutSuffix(in, []byte(" BC"))
-	year, _, _ := digits(&in)
-	month, _, _ := digits(&in)
-	day, _, _ := digits(&in)
-	if bc {
-		year = 1 - year
-	}
-	return time.Date(int(year), time.Month(month), int(day), 0, 0, 0, 0, time.UTC).Add(time.Duration(clock(in)) * time.Microsecond), 0
-}
-
 // counted maps moments to a count of units since 1970, with Debezium's numbers for the infinities.
 func counted(s *schema, count func(time.Time) (int64, error), earliest, latest int64) mapping {
 	return mapping{schema: s, blank: "1970-01-01", parse: func(_ *arena, in []byte) (value, error) {
-		switch t, sign := moment(in); sign {
+		switch t, sign := pgtext.Moment(in); sign {
 		case -1:
 			return integer(earliest), nil
 		case 1:
@@ -118,14 +67,14 @@ func (o *Options) timeOfDay(precision int) mapping {
 	if o.times == "connect" || o.times == "adaptive" && precision <= 3 {
 		s, unit = named(kindInt32, o.temporalName("Time", timeName)), 1000
 	}
-	return mapping{schema: s, blank: "00:00", parse: func(_ *arena, in []byte) (value, error) { return integer(clock(in) / unit), nil }}
+	return mapping{schema: s, blank: "00:00", parse: func(_ *arena, in []byte) (value, error) { return integer(pgtext.Clock(in) / unit), nil }}
 }
 
 func zonedTimestamp(precision int) mapping {
 	layout := strings.TrimSuffix("2006-01-02T15:04:05."+strings.Repeat("0", precision), ".") + "Z"
 	return mapping{schema: named(kindString, "io.debezium.time.ZonedTimestamp"), blank: "1970-01-01", filler: text("1970-01-01T00:00:00Z"),
 		parse: func(a *arena, in []byte) (value, error) {
-			t, sign := moment(in)
+			t, sign := pgtext.Moment(in)
 			if sign != 0 {
 				return raw(in), nil
 			}
@@ -139,7 +88,7 @@ func zonedTimestamp(precision int) mapping {
 
 func zonedTime() mapping {
 	return mapping{schema: named(kindString, "io.debezium.time.ZonedTime"), filler: text("00:00:00Z"), parse: func(a *arena, in []byte) (value, error) {
-		return a.keep(time.UnixMicro(clock(in)).UTC().AppendFormat(a.bytes, "15:04:05.999999Z")), nil
+		return a.keep(time.UnixMicro(pgtext.Clock(in)).UTC().AppendFormat(a.bytes, "15:04:05.999999Z")), nil
 	}}
 }
 
@@ -154,9 +103,9 @@ func span(in []byte) (months, days, micros int64, err error) {
 			sign = -1
 		}
 		if len(words) == 1 {
-			return months, days, sign * clock(word), nil
+			return months, days, sign * pgtext.Clock(word), nil
 		}
-		n, _, _ := digits(&word)
+		n, _, _ := pgtext.Digits(&word)
 		switch words = words[1:]; words[0][0] {
 		case 'y':
 			months += sign * n * 12

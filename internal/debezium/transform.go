@@ -39,7 +39,7 @@ func (o *Options) readTransforms(p *Properties) {
 		at := "predicates." + name + "."
 		predicates[name] = func(r *record) bool { return !r.value.set }
 		if p.Required(at + "type"); p.Choice(at+"type", predicate+"RecordIsTombstone", predicate+"TopicNameMatches") == predicate+"TopicNameMatches" {
-			pattern := p.pattern(at+"pattern", p.Required(at+"pattern"))
+			pattern := p.Pattern(at+"pattern", p.Required(at+"pattern"))
 			predicates[name] = func(r *record) bool { return pattern.MatchString(r.topic) }
 		}
 	}
@@ -54,11 +54,11 @@ func (o *Options) readTransforms(p *Properties) {
 		case "io.debezium.transforms.ExtractNewRecordState":
 			s.apply = readUnwrap(p, at)
 		case "org.apache.kafka.connect.transforms.RegexRouter":
-			s.apply = regexRouter(p.pattern(at+"regex", p.Required(at+"regex")), replacement(p.Required(at+"replacement")))
+			s.apply = regexRouter(p.Pattern(at+"regex", p.Required(at+"regex")), replacement(p.Required(at+"replacement")))
 		case "io.debezium.transforms.ByLogicalTableRouter", "io.debezium.transforms.ToLogicalTopicRouter":
 			s.apply = o.readLogicalRouter(p, at)
 		case "io.debezium.transforms.outbox.EventRouter":
-			s.apply = readOutbox(p, at)
+			s.apply = o.readOutbox(p, at)
 		default:
 			p.Refuse(at+"type", "can only be ExtractNewRecordState, RegexRouter, ByLogicalTableRouter or the outbox EventRouter, with its package")
 		}
@@ -77,9 +77,9 @@ func (d datum) isEnvelope() bool { return d.set && strings.HasSuffix(d.name, ".E
 
 // readLogicalRouter sends several tables to one topic, with the first topic's name in each key.
 func (o *Options) readLogicalRouter(p *Properties, at string) transform {
-	pattern, template := p.pattern(at+"topic.regex", p.Required(at+"topic.regex")), replacement(p.Required(at+"topic.replacement"))
+	pattern, template := p.Pattern(at+"topic.regex", p.Required(at+"topic.regex")), replacement(p.Required(at+"topic.replacement"))
 	unique, keyField := p.Flag(at+"key.enforce.uniqueness", true), p.Text(at+"key.field.name", "__dbz__physicalTableIdentifier")
-	keyPattern, keyTemplate := p.pattern(at+"key.field.regex", p.Text(at+"key.field.regex", "")), replacement(p.Text(at+"key.field.replacement", ""))
+	keyPattern, keyTemplate := p.Pattern(at+"key.field.regex", p.Text(at+"key.field.regex", "")), replacement(p.Text(at+"key.field.replacement", ""))
 	names := &Options{avroSchemas: p.Choice(at+"schema.name.adjustment.mode", "none", "avro") == "avro"}
 	p.Ignore(at + "logical.table.cache.size")
 	return func(r *record) (bool, error) {

@@ -1,19 +1,15 @@
 package debezium
 
 import (
-	"bytes"
-	"cmp"
 	"crypto/md5"
 	"encoding/base64"
-	"encoding/binary"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf16"
+
+	"lockstep/internal/pgtext"
 )
 
 // A parser reads PostgreSQL's text form.
@@ -88,7 +84,7 @@ func (o *Options) mapType(catalog *Catalog, id uint32, modifier int32) (mapping,
 		return o.money(), true
 	case "text", "varchar", "bpchar":
 		return textual("", empty), true
-	case "char", "name", "citext", "inet", "cidr", "macaddr", "macaddr8", "int4range", "int8range", "numrange", "daterange", "tsrange", "tstzrange":
+	case "char", "name", "citext", "isbn", "inet", "cidr", "macaddr", "macaddr8", "int4range", "int8range", "numrange", "daterange", "tsrange", "tstzrange":
 		return textual("", ""), true
 	case "json", "jsonb":
 		return textual("Json", "{}"), true
@@ -101,7 +97,7 @@ func (o *Options) mapType(catalog *Catalog, id uint32, modifier int32) (mapping,
 	case "tsvector":
 		return textual("Tsvector", ""), true
 	case "bytea":
-		return o.binary(func(in []byte) ([]byte, error) { return hex.AppendDecode(nil, bytes.TrimPrefix(in, []byte(`\x`))) }), true
+		return o.binary(func(in []byte) ([]byte, error) { return pgtext.AppendBytes(nil, in) }), true
 	case "hstore":
 		return o.hstore(), true
 	case "date":
@@ -118,6 +114,20 @@ func (o *Options) mapType(catalog *Catalog, id uint32, modifier int32) (mapping,
 		return o.interval(), true
 	case "point":
 		return point(), true
+	case "circle":
+		return circle(), true
+	case "line":
+		return line(), true
+	case "box", "lseg", "path", "polygon":
+		return outline(t.Name), true
+	case "geometry", "geography":
+		return spatial(t.Name), true
+	case "vector":
+		return vector("DoubleVector", kindDouble, 64), true
+	case "halfvec":
+		return vector("FloatVector", kindFloat, 32), true
+	case "sparsevec":
+		return sparseVector(), true
 	}
 	return mapping{}, false
 }
@@ -142,112 +152,6 @@ func (o *Options) binary(decode func([]byte) ([]byte, error)) mapping {
 		m.kind = kindString
 	}
 	return m
-}
-
-func point() mapping {
-	s := structOf("io.debezium.data.geometry.Point", 1,
-		field{"x", plain(kindDouble)}, field{"y", plain(kindDouble)}, field{"wkb", optional(kindBytes)}, field{"srid", optional(kindInt32)})
-	s.doc = "Geometry (POINT)"
-	return mapping{schema: s, parse: func(a *arena, in []byte) (value, error) {
-		left, right, _ := bytes.Cut(bytes.Trim(in, "()"), []byte(","))
-		x, errX := parseFloat(64)(a, left)
-		y, errY := parseFloat(64)(a, right)
-		wkb := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64([]byte{1, 1, 0, 0, 0}, uint64(x.number)), uint64(y.number))
-		return list(x, y, raw(wkb), value{}), errors.Join(errX, errY)
-	}}
-}
-
-// item cuts the first value off a list, as arrays and hstores write them: in quotes, or up to a comma.
-func item(in []byte) (v value, rest []byte) {
-	if in[0] != '"' {
-		end := bytes.IndexByte(in, ',')
-		if end < 0 {
-			end = len(in)
-		}
-		return value{set: string(in[:end]) != "NULL", bytes: in[:end]}, in[end:]
-	}
-	v = text("")
-	for in = in[1:]; len(in) > 1 && in[0] != '"'; in = in[1:] {
-		if in[0] == '\\' {
-			in = in[1:]
-		}
-		v.bytes = append(v.bytes, in[0])
-	}
-	return v, in[min(1, len(in)):]
-}
-
-func (o *Options) hstore() mapping {
-	pairs := &schema{kind: kindMap, items: optional(kindString)}
-	parse := func(_ *arena, in []byte) (value, error) {
-		v := list()
-		for len(in) > 0 {
-			var next value
-			next, in = item(in)
-			v.items, in = append(v.items, next), bytes.TrimLeft(in, "=>, ")
-		}
-		return list(inJavaOrder(v.items)...), nil
-	}
-	if o.hstores == "map" {
-		return mapping{schema: pairs, parse: parse}
-	}
-	return mapping{schema: named(kindString, "io.debezium.data.Json"), filler: text("{}"), parse: func(a *arena, in []byte) (value, error) {
-		v, err := parse(a, in)
-		return a.keep(jsonConverter{}.value(a.bytes, pairs, &v)), err
-	}}
-}
-
-// unlisted are the types whose arrays Debezium leaves out, whatever include.unknown.datatypes says.
-var unlisted = []string{"money", "interval", "xml", "point", "bit", "varbit", "tsvector", "name"}
-
-// includes reports whether a column of a type that Debezium does not know is sent.
-func (o *Options) includes(catalog *Catalog, id uint32) bool {
-	return o.includeUnknown && (o.native || !slices.Contains(unlisted, catalog.Types[catalog.Types[id].Element].Name))
-}
-
-// inJavaOrder sorts keys and values as a HashMap would list them.
-func inJavaOrder(items []value) []value {
-	buckets := uint32(16)
-	for int(buckets)*3/4 < len(items)/2 {
-		buckets *= 2
-	}
-	bucket := func(pair []value) (hash uint32) {
-		for _, unit := range utf16.Encode(bytes.Runes(pair[0].bytes)) {
-			hash = 31*hash + uint32(unit)
-		}
-		return (hash ^ hash>>16) % buckets
-	}
-	return slices.Concat(slices.SortedStableFunc(slices.Chunk(items, 2), func(a, b []value) int { return cmp.Compare(bucket(a), bucket(b)) })...)
-}
-
-var errDimensions = errors.New("an array must have one dimension and start at 1")
-
-func (o *Options) array(catalog *Catalog, element uint32, modifier int32) (mapping, bool) {
-	t := catalog.Types[element]
-	of, known := o.mapType(catalog, element, modifier)
-	strange := !o.native && (!known || t.Base != 0) // Debezium does not look through a domain here
-	if strange {
-		of, known = o.unknown(), o.includeUnknown
-	}
-	if !known || slices.Contains(unlisted, t.Name) {
-		return mapping{}, false
-	}
-	of.optional = o.native || !t.Enum && !strange
-	return mapping{schema: arrayOf(of.schema), parse: func(a *arena, in []byte) (v value, err error) {
-		if len(in) < 2 || in[0] != '{' || in[1] == '{' {
-			return v, errDimensions
-		}
-		v = list()
-		for in = in[1 : len(in)-1]; len(in) > 0 && err == nil; in = in[min(1, len(in)):] {
-			var next value
-			if next, in = item(in); next.set {
-				next, err = of.parse(a, next.bytes)
-			} else if !of.optional {
-				err = errors.New("an array of this type cannot hold NULL")
-			}
-			v.items = append(v.items, next)
-		}
-		return v, err
-	}}, true
 }
 
 // zero returns what Debezium writes in a NOT NULL column of which it knows nothing.
@@ -276,12 +180,12 @@ func (o *Options) unavailable(s *schema, typeName string) value {
 		return raw(fmt.Appendf(nil, "{%s:%[1]s}", appendQuoted(nil, mark.bytes)))
 	case s.kind == kindString || s.kind == kindBytes && s.name != decimalName:
 		return mark
-	case s.kind != kindArray:
+	case s.kind != kindArray || s.name != "" || typeName == "_bytea" && o.binaries != "bytes":
 		return value{}
 	case s.items.name == "io.debezium.data.Uuid":
 		sum := md5.Sum(mark.bytes)
 		return list(text(uuid(sum[:], 3)))
-	case s.items.kind == kindString:
+	case s.items.kind == kindString || s.items.kind == kindBytes && s.items.name == "":
 		return list(mark)
 	case (s.items.kind == kindInt32 || s.items.kind == kindInt64) && s.items.name == "":
 		v := list()

@@ -1,6 +1,10 @@
 package debezium
 
-import "testing"
+import (
+	"encoding/json"
+	"testing"
+	"unicode/utf8"
+)
 
 // The expected values are what Debezium wrote. The tests tagged "outside" ask it again.
 func TestValues(t *testing.T) {
@@ -39,4 +43,31 @@ func TestValues(t *testing.T) {
 			t.Errorf("%s %q is %s (%v), not %s", c.name, c.in, got, err, c.want)
 		}
 	}
+}
+
+// Whatever a parser accepts must be writable.
+func FuzzShapesAndCollections(f *testing.F) {
+	for _, seed := range []string{"(1,2)", "[(0,0),(1,1)]", "<(1,2),3>", "{1:0.5,9:1}/9", "0101000020E6100000000000000000F03F0000000000000040", `"a"=>NULL`, "{(1,1),(0,0);NULL}"} {
+		f.Add([]byte(seed))
+	}
+	options, err := ParseOptions("test", nil, true)
+	if err != nil {
+		f.Fatal(err)
+	}
+	f.Fuzz(func(t *testing.T, in []byte) {
+		for _, name := range []string{"point", "box", "lseg", "path", "polygon", "circle", "line", "geometry", "geography", "vector", "halfvec", "sparsevec", "hstore"} {
+			for id := range uint32(2) {
+				m, known := options.mapType(&Catalog{Types: map[uint32]Type{1: {Name: name}, 2: {Element: 1}}}, id+1, -1)
+				if !known {
+					continue
+				}
+				if v, err := m.parse(&arena{}, in); err == nil && utf8.Valid(in) {
+					avroConverter{}.required(nil, m.schema, &v)
+					if out := (jsonConverter{}).value(nil, m.schema, &v); !json.Valid(out) {
+						t.Errorf("%s %q gives %s", name, in, out)
+					}
+				}
+			}
+		}
+	})
 }
