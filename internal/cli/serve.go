@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -56,6 +58,7 @@ func serveAll(ctx context.Context, settings config.Config, pipelines []config.Co
 	worker.Watch = func(f *feed.Feed) func() { return w.watch(ctx, &pair.Pair{Config: f.Config}) }
 	runs, pairs := map[string]func(context.Context) error{}, []*pair.Pair{}
 	for _, one := range pipelines {
+		one.Properties = propertiesOf(one, settings.Properties)
 		p, err := pipelineOf("run", one)
 		if err == nil && runs[one.Name] != nil {
 			err = errors.New("another pipeline has this name")
@@ -92,11 +95,26 @@ func serveAll(ctx context.Context, settings config.Config, pipelines []config.Co
 	return nil
 }
 
+// propertiesOf leaves out the shared properties that are not meant for a pipeline: all of them, unless it sends Debezium's messages.
+func propertiesOf(pipeline config.Config, shared map[string]string) map[string]string {
+	messages, own := sendsMessages(pipeline), maps.Clone(pipeline.Properties)
+	maps.DeleteFunc(own, func(name, value string) bool {
+		inherited, found := shared[name]
+		return found && inherited == value && (!messages || connect.OnlyForConnectors(name))
+	})
+	return own
+}
+
+func sendsMessages(pipeline config.Config) bool {
+	return strings.HasPrefix(pipeline.Target, "stdout:") || strings.HasPrefix(pipeline.Target, "kafka://") && !strings.Contains(pipeline.Target, "format=lockstep")
+}
+
 // wall shows many pipelines on one board.
 type wall struct {
-	board *server.Board
-	mu    sync.Mutex
-	views map[*tile]server.View
+	board     *server.Board
+	mu        sync.Mutex
+	views     map[*tile]server.View
+	pipelines int64
 }
 
 // tile is one pipeline's part of a wall.
@@ -106,7 +124,17 @@ type tile struct{ *wall }
 func (w *wall) watch(ctx context.Context, p *pair.Pair) (stop func()) {
 	stops := make(chan func(), 1)
 	go func() { stops <- supply(ctx, p, &tile{w}) }()
-	return func() { go (<-stops)() }
+	w.count(1)
+	return func() { w.count(-1); go func() { (<-stops)() }() }
+}
+
+// count gives each pipeline the memory that it would have in a process of its own.
+func (w *wall) count(more int64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.pipelines += more; os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(max(w.pipelines, 1) * memoryLimit)
+	}
 }
 
 func (t *tile) Wanted() bool          { return true }

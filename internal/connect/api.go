@@ -8,9 +8,7 @@ import (
 	"mime"
 	"net/http"
 	"slices"
-	"strconv"
 
-	"lockstep/internal/change"
 	"lockstep/internal/debezium"
 	"lockstep/internal/pair"
 )
@@ -54,6 +52,7 @@ func (w *Worker) Handler(started <-chan struct{}) http.Handler {
 		"GET " + one + "/config":           func(c call) (int, any, error) { return http.StatusOK, c.info()["config"], nil },
 		"PUT " + one + "/config":           call.configure,
 		"GET " + one + "/status":           func(c call) (int, any, error) { return http.StatusOK, c.status(), nil },
+		"GET " + one + "/tasks":            call.tasks,
 		"GET " + one + "/tasks/0/status":   func(c call) (int, any, error) { return http.StatusOK, c.taskStatus(), nil },
 		"PUT " + one + "/pause":            func(c call) (int, any, error) { return http.StatusAccepted, nil, c.enter(paused) },
 		"PUT " + one + "/resume":           func(c call) (int, any, error) { return http.StatusAccepted, nil, c.enter(running) },
@@ -129,6 +128,14 @@ func (c call) info() object {
 		config = map[string]string{"name": c.name}
 	}
 	return object{"name": c.name, "config": config, "tasks": tasks, "type": "source"}
+}
+
+func (c call) tasks() (int, any, error) {
+	info, tasks := c.info(), []object{}
+	for _, id := range info["tasks"].([]object) {
+		tasks = append(tasks, object{"id": id, "config": info["config"]})
+	}
+	return http.StatusOK, tasks, nil
 }
 
 func (c call) taskStatus() object {
@@ -255,42 +262,4 @@ func (c call) restart() (code int, body any, err error) {
 		return http.StatusAccepted, c.about(c.name).status(), err
 	}
 	return http.StatusNoContent, nil, err
-}
-
-func (c call) offsets() (int, any, error) {
-	if c.task.feed == nil {
-		return 0, nil, cmp.Or(c.fromFile(), c.failure)
-	}
-	position, _, err := c.task.feed.Position(c.Context())
-	offsets := []object{}
-	if lsn := uint64(position); lsn != 0 {
-		offsets = append(offsets, object{"partition": object{"server": c.task.Config["topic.prefix"]}, "offset": object{"lsn": lsn, "lsn_commit": lsn}})
-	}
-	return http.StatusOK, object{"offsets": offsets}, err
-}
-
-func (c call) alterOffsets() (int, any, error) {
-	if c.task.feed == nil {
-		return 0, nil, cmp.Or(c.fromFile(), c.failure)
-	}
-	if c.task.State != stopped {
-		return 0, nil, refuse(http.StatusBadRequest, "Connectors must be in the STOPPED state before their offsets can be modified")
-	}
-	var position uint64
-	if c.Method == http.MethodPatch {
-		var body struct{ Offsets []struct{ Offset object } }
-		if err := c.decode(&body); err != nil {
-			return 0, nil, err
-		}
-		if len(body.Offsets) != 1 {
-			return 0, nil, refuse(http.StatusBadRequest, "offsets must have one entry")
-		}
-		if offset := body.Offsets[0].Offset; offset != nil {
-			// Debezium's lsn may be inside a transaction, all of which is sent again.
-			if position, _ = strconv.ParseUint(fmt.Sprint(cmp.Or(offset["lsn_commit"], offset["lsn"])), 10, 64); position == 0 {
-				return 0, nil, refuse(http.StatusBadRequest, "the offset must have lsn_commit or lsn")
-			}
-		}
-	}
-	return http.StatusOK, object{"message": "The offsets for this connector have been altered successfully"}, c.task.feed.Reposition(c.Context(), change.LSN(position))
 }

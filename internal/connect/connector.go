@@ -1,11 +1,16 @@
 package connect
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"net/url"
+	"os"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
+	"time"
 
 	"lockstep/internal/config"
 	"lockstep/internal/debezium"
@@ -22,40 +27,51 @@ var tuning = []string{
 	"retriable.restart.connector.wait.ms", "errors.max.retries", "errors.retry.timeout", "errors.retry.delay.max.ms", "errors.log.enable",
 	"errors.log.include.messages", "database.tcpKeepAlive", "schema.refresh.mode", "topic.creation.enable", "exactly.once.support", "slot.failover",
 	"producer.override.batch.size", "producer.override.linger.ms", "producer.override.buffer.memory", "producer.override.max.request.size",
-	"include.schema.changes", // which Debezium's PostgreSQL connector passes over too
+	"query.fetch.size", "streaming.delay.ms", "database.query.timeout.ms", "lsn.flush.timeout.ms", "lsn.flush.timeout.action", "custom.metric.tags",
 }
 
-var (
-	plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$`)
-	provider  = regexp.MustCompile(`\$\{\w+:`)
-)
+// leftovers start the names of properties that Debezium's PostgreSQL connector passes over too.
+var leftovers = []string{"include.schema.changes", "schema.history.internal", "database.history", "database.server.name", "database.server.id"}
+
+// fixed are the properties that can only have these values.
+var fixed = map[string][]string{
+	"plugin.name": {"pgoutput"}, "slot.drop.on.stop": {"false"}, "flush.lsn.source": {"true"}, "lsn.flush.mode": {"connector", "connector_and_driver"},
+	"errors.tolerance": {"none"}, "event.processing.failure.handling.mode": {"fail"}, "snapshot.locking.mode": {"none", "shared"},
+	"topic.delimiter": {"."}, "topic.naming.strategy": {"io.debezium.schema.SchemaTopicNamingStrategy"}, "table.ignore.builtin": {"true"},
+	"header.converter": {"org.apache.kafka.connect.storage.SimpleHeaderConverter"}, "skip.messages.without.change": {"false"}, "money.fraction.digits": {"2"},
+}
+
+var plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$`)
+
+// connector is a pipeline that was made from a Debezium configuration.
+type connector struct {
+	*feed.Feed
+	prefix     string
+	beatQuery  string
+	beatEvery  time.Duration
+	references *strings.Replacer
+}
+
+func (c *connector) run(ctx context.Context) error {
+	ctx, cancel := context.WithCancel(ctx)
+	var beating sync.WaitGroup
+	defer beating.Wait()
+	defer cancel()
+	if c.beatQuery != "" && c.beatEvery > 0 {
+		beating.Go(func() { c.beat(ctx) })
+	}
+	return c.hide(c.Run(ctx, false))
+}
 
 // translate makes a pipeline from a connector's configuration, over the worker's defaults.
-func (w *Worker) translate(name string, given map[string]string) (*feed.Feed, error) {
-	all := map[string]string{}
-	for key, value := range w.Defaults { // as in Connect, a converter that is named takes none of the worker's settings
-		if side, _, found := strings.Cut(key, ".converter"); !found || given[side+".converter"] == "" {
-			all[key] = value
-		}
-	}
-	maps.Copy(all, given)
+func (w *Worker) translate(name string, given map[string]string) (*connector, error) {
+	all := w.withDefaults(given)
 	p := debezium.NewProperties(all)
+	c := &connector{references: w.resolve(all, p), prefix: p.Text("topic.prefix", ""), beatQuery: p.Text("heartbeat.action.query", "")}
 	if !plainName.MatchString(name) {
 		p.Refuse("name", "must be up to 100 letters, digits, dots, dashes and underscores")
 	}
-	for key, value := range all {
-		if provider.MatchString(value) {
-			p.Refuse(key, "refers to a config provider, which Lockstep does not have")
-		}
-	}
-	p.Ignore(tuning...)
-	p.Required("connector.class")
-	p.Choice("connector.class", connectorClass, "PostgresConnector")
-	p.Required("plugin.name")
-	for _, fixed := range [][2]string{{"plugin.name", "pgoutput"}, {"slot.drop.on.stop", "false"}, {"publish.via.partition.root", "false"}, {"errors.tolerance", "none"},
-		{"event.processing.failure.handling.mode", "fail"}, {"topic.delimiter", "."}, {"header.converter", "org.apache.kafka.connect.storage.SimpleHeaderConverter"}} {
-		p.Choice(fixed[0], fixed[1])
-	}
+	readFixed(p)
 	settings := config.Config{Name: name, Source: sourceOf(p), Target: w.targetOf(p), Workers: min(max(p.Number("snapshot.max.threads", 4), 1), 64)}
 	if err := config.SetName(&settings.Slot, p.Text("slot.name", "debezium")); err != nil {
 		p.Refuse("slot.name", err.Error())
@@ -63,24 +79,47 @@ func (w *Worker) translate(name string, given map[string]string) (*feed.Feed, er
 	if err := config.SetName(&settings.Publication, strings.ToLower(p.Text("publication.name", "dbz_publication"))); err != nil {
 		p.Refuse("publication.name", err.Error())
 	}
-	mode := p.Choice("snapshot.mode", "initial", "no_data", "never", "when_needed")
-	if settings.NoCopy, settings.OnGap = mode == "no_data" || mode == "never", "stop"; mode == "when_needed" {
+	mode := p.Choice("snapshot.mode", "initial", "no_data", "never", "when_needed", "always")
+	if settings.NoCopy, settings.OnGap = mode == "no_data" || mode == "never", "stop"; mode == "when_needed" || mode == "always" {
 		settings.OnGap = "resend"
 	}
-	connector := &feed.Connector{AutoCreate: p.Choice("publication.autocreate.mode", "all_tables", "filtered", "disabled")}
+	extras := &feed.Connector{AutoCreate: p.Choice("publication.autocreate.mode", "all_tables", "filtered", "disabled"),
+		ViaRoot: p.Flag("publish.via.partition.root", false), CopyAlways: mode == "always"}
 	settings.Properties = p.Unread()
-	f, err := feed.New(settings, connector)
+	c.beatEvery = time.Duration(debezium.NewProperties(all).Number("heartbeat.interval.ms", 0)) * time.Millisecond
+	var err error
+	c.Feed, err = feed.New(settings, extras)
 	if problems := p.Err(); problems != nil && err != nil {
-		return nil, fmt.Errorf("%w; %w", problems, err)
+		err = fmt.Errorf("%w; %w", problems, err)
 	} else if problems != nil {
-		return nil, problems
+		err = problems
 	}
-	return f, err
+	if err != nil {
+		return nil, c.hide(err)
+	}
+	return c, nil
+}
+
+// readFixed reads the properties that leave nothing to choose.
+func readFixed(p *debezium.Properties) {
+	p.Required("connector.class")
+	p.Choice("connector.class", connectorClass, "PostgresConnector")
+	p.Required("plugin.name")
+	for _, name := range slices.Sorted(maps.Keys(fixed)) {
+		p.Choice(name, fixed[name]...)
+	}
+	p.Ignore(tuning...)
+	for name := range p.Unread() {
+		if slices.ContainsFunc(leftovers, func(start string) bool { return strings.HasPrefix(name, start) }) {
+			p.Ignore(name)
+		}
+	}
 }
 
 func sourceOf(p *debezium.Properties) string {
 	quote := strings.NewReplacer(`\`, `\\`, `'`, `\'`)
-	text := fmt.Sprintf("port=%d", p.Number("database.port", 5432))
+	// The process's own passwords and certificates are not for a host that a caller names. A later keyword wins.
+	text := fmt.Sprintf("password='' passfile='%s' sslcert='' sslkey='' sslpassword='' port=%d", os.DevNull, p.Number("database.port", 5432))
 	add := func(keyword, value string) {
 		if value != "" {
 			text += fmt.Sprintf(" %s='%s'", keyword, quote.Replace(value))
@@ -117,33 +156,4 @@ func (w *Worker) targetOf(p *debezium.Properties) string {
 		}
 	}
 	return strings.TrimSuffix(base, "/") + "/" + url.PathEscape(p.Required("topic.prefix")) + "?" + options.Encode()
-}
-
-// mask stands in for a secret in every reply.
-const mask = "********"
-
-func masked(given map[string]string) map[string]string {
-	shown := maps.Clone(given)
-	for key := range shown {
-		if debezium.Secret(key) {
-			shown[key] = mask
-		}
-	}
-	return shown
-}
-
-// unmask lets a client send back what it was shown, as long as that sends no secret to another server.
-func unmask(given, earlier map[string]string) error {
-	for key, value := range given {
-		if value != mask {
-			continue
-		}
-		for _, address := range []string{"database.hostname", "database.port", "database.sslmode", "key.converter.schema.registry.url", "value.converter.schema.registry.url"} {
-			if earlier == nil || given[address] != earlier[address] {
-				return fmt.Errorf("%s is masked, and must be given again for a new connector or another address", key)
-			}
-		}
-		given[key] = earlier[key]
-	}
-	return nil
 }

@@ -34,10 +34,11 @@ type Worker struct {
 	// Watch is called with each connector's pipeline as it starts, and what it returns as that ends for good.
 	Watch func(*feed.Feed) (stop func())
 
-	ctx      context.Context
-	changing sync.Mutex // held for the whole of a change, which may have to wait for a pipeline to end
-	mu       sync.Mutex
-	tasks    map[string]*task
+	ctx       context.Context
+	providers map[string]provider
+	changing  sync.Mutex // held for the whole of a change, which may have to wait for a pipeline to end
+	mu        sync.Mutex
+	tasks     map[string]*task
 }
 
 // task is one pipeline. It is replaced, not modified, apart from its outcome.
@@ -45,10 +46,10 @@ type task struct {
 	Config map[string]string `json:"config"` // nil for a pipeline from the YAML file
 	State  string            `json:"state"`
 
-	run     func(context.Context) error
-	feed    *feed.Feed
-	stop    func()
-	failure error // guarded by the worker's mu
+	run       func(context.Context) error
+	connector *connector
+	stop      func()
+	failure   error // guarded by the worker's mu
 }
 
 // format is the version of the file of connectors.
@@ -64,6 +65,9 @@ func (w *Worker) file() string { return filepath.Join(w.Dir, "connectors.json") 
 // Start runs the given pipelines and the stored connectors, until the context ends.
 func (w *Worker) Start(ctx context.Context, pipelines map[string]func(context.Context) error) error {
 	w.ctx, w.tasks = ctx, map[string]*task{}
+	if err := w.readProviders(); err != nil {
+		return err
+	}
 	saved := connectorsFile{Format: format}
 	content, err := os.ReadFile(w.file())
 	if err == nil {
@@ -117,9 +121,8 @@ func (w *Worker) find(name string) (t *task, failure error) {
 func (w *Worker) launch(name string, t *task) {
 	unwatch := func() {}
 	if t.Config != nil {
-		if t.feed, t.failure = w.translate(name, t.Config); t.failure == nil {
-			t.feed.Patient, unwatch = true, w.Watch(t.feed)
-			t.run = func(ctx context.Context) error { return t.feed.Run(ctx, false) }
+		if t.connector, t.failure = w.translate(name, t.Config); t.failure == nil {
+			t.connector.Patient, t.run, unwatch = true, t.connector.run, w.Watch(t.connector.Feed)
 		}
 	}
 	ctx, cancel := context.WithCancel(w.ctx)
