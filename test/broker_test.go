@@ -101,6 +101,16 @@ func (b *Broker) Events(prefix string) (events []Event) {
 	return events
 }
 
+// Awaits returns the events once there are so many. A commit becomes visible in one partition after another.
+func (b *Broker) Awaits(prefix string, count int) (events []Event) {
+	b.t.Helper()
+	Eventually(b.t, fmt.Sprint(count, " events of ", prefix), func() bool { events = b.Events(prefix); return len(events) >= count })
+	if len(events) != count {
+		b.t.Fatalf("%s has %d events, not %d: %v", prefix, len(events), count, events)
+	}
+	return events
+}
+
 // countersSQL makes rows whose n only ever rises by one, so that a consumer can tell a gap, a repeat or a swap.
 const countersSQL = `CREATE TABLE counters (id int PRIMARY KEY, n int NOT NULL, pad text);
 	INSERT INTO counters SELECT g, 0, repeat('p', %d) FROM generate_series(1, %d) g;`

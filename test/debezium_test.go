@@ -11,33 +11,105 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"syscall"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"lockstep/internal/kafkalab"
 )
 
-// One real broker and one real Debezium serve all of these, in turn.
+// Real servers, each started once, serve all of these in turn.
 func TestOutsideKafka(t *testing.T) {
 	t.Parallel()
 	classPath, err := kafkalab.ClassPath("..")
 	must(t, err)
 	java := kafkalab.Java{ClassPath: classPath, Options: kafkalab.Quick}
+	secured := starting(t, func() (*kafkalab.SecureBroker, error) { return kafkalab.StartSecureBroker(t.Context(), java) })
 	kafka, err := kafkalab.StartBroker(t.Context(), java)
 	must(t, err)
 	t.Cleanup(kafka.Close)
-	connect, err := kafkalab.StartConnect(t.Context(), java, kafka.Address)
+	connecting := starting(t, func() (*kafkalab.Server, error) { return kafkalab.StartConnect(t.Context(), java, kafka.Address) })
+	bindir, err := kafkalab.Part("..", "postgis")
 	must(t, err)
-	t.Cleanup(connect.Close)
+	source, secure, connect := NewServer(t, bindir, nil), secured(), connecting()
 
-	t.Run("same as Debezium", func(t *testing.T) { sameAsDebezium(t, &Broker{Address: kafka.Address, t: t}, connect) })
+	t.Run("TLS, SASL and ACLs", func(t *testing.T) { logins(t, secure) })
+	t.Run("same as Debezium", func(t *testing.T) {
+		sameAsDebezium(t, NewDatabase(t, source), &Broker{Address: kafka.Address, t: t}, secure, connect)
+	})
+	secure.Kill()
+	registering := starting(t, func() (*kafkalab.Server, error) {
+		jar, err := kafkalab.Part("..", "registry")
+		if err != nil {
+			return nil, err
+		}
+		return kafkalab.StartRegistry(t.Context(), kafkalab.Java{ClassPath: jar, Options: kafkalab.Quick})
+	})
 	t.Run("takeover and back", func(t *testing.T) { takeoverAndBack(t, &Broker{Address: kafka.Address, t: t}, connect) })
 	connect.Kill()
-	t.Run("Avro in Java", func(t *testing.T) { avroInJava(t, &Broker{Address: kafka.Address, t: t}, java) })
+	registry := registering()
+	t.Run("Avro", func(t *testing.T) {
+		avroInJava(t, NewDatabase(t, source), &Broker{Address: kafka.Address, t: t}, registry, java)
+	})
+	registry.Kill()
 	t.Run("kills", func(t *testing.T) { onceUnderKills(t, &Broker{Address: kafka.Address, t: t}, kafka) })
+}
+
+// starting starts a server in the background, and returns how to wait for it.
+func starting[Server interface{ Close() }](t *testing.T, start func() (Server, error)) func() Server {
+	started := sync.OnceValues(start)
+	go func() { _, _ = started() }()
+	t.Cleanup(func() {
+		if server, err := started(); err == nil {
+			server.Close()
+		}
+	})
+	return func() Server {
+		server, err := started()
+		must(t, err)
+		return server
+	}
+}
+
+func saslURL(b *kafkalab.SecureBroker, password, prefix, mechanism string) string {
+	return fmt.Sprintf("kafka://%s:%s@%s/%s?ca=%s&sasl=%s", kafkalab.User, password, b.SASL, prefix, b.PEM, mechanism)
+}
+
+// logins grants what docs/kafka.md asks for, and no more.
+func logins(t *testing.T, secure *kafkalab.SecureBroker) {
+	db, broker := NewDatabase(t, sourceServer), &Broker{Address: secure.Address, t: t}
+	db.SQL("CREATE TABLE t (id serial PRIMARY KEY)")
+	to := func(url string) *Pipeline { return Between(t, db, &Database{URL: url}) }
+	plain := saslURL(secure, kafkalab.Password, "secure", "plain")
+	says(t, to(plain).Call("run"), 1, "allow Create")
+	if result := to(saslURL(secure, "not-this-one", "secure", "scram-sha-256")).Call("run"); result.Code != 1 || !result.Says("password") || result.Says("not-this-one") {
+		t.Errorf("with a wrong password: %s", result)
+	}
+	admin := kadm.NewClient(broker.client())
+	defer admin.Close()
+	for _, acl := range []*kadm.ACLBuilder{
+		kadm.NewACLs().Topics("*").ResourcePatternType(kadm.ACLPatternLiteral).Operations(kadm.OpCreate, kadm.OpDescribe, kadm.OpDescribeConfigs, kadm.OpWrite),
+		kadm.NewACLs().Topics("lockstep-state.").ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpRead, kadm.OpDelete),
+		kadm.NewACLs().TransactionalIDs("lockstep-state.").ResourcePatternType(kadm.ACLPatternPrefixed).Operations(kadm.OpWrite),
+	} {
+		_, err := admin.CreateACLs(t.Context(), acl.Allow("User:"+kafkalab.User).AllowHosts("*"))
+		must(t, err)
+		Eventually(t, "the broker has the ACLs", func() bool {
+			found, err := admin.DescribeACLs(t.Context(), acl)
+			must(t, err)
+			return !slices.ContainsFunc(found, func(one kadm.DescribeACLsResult) bool { return len(one.Described) == 0 })
+		})
+	}
+	urls := []string{plain, saslURL(secure, kafkalab.Password, "secure", "scram-sha-256"), fmt.Sprintf("kafka://%s/secure?ca=%s&cert=%[2]s&key=%[2]s", secure.Mutual, secure.PEM)}
+	for _, url := range urls {
+		db.SQL("INSERT INTO t DEFAULT VALUES")
+		to(url).Must("run", "--until", "caught-up")
+	}
+	to(plain).Must("drop", "--yes")
+	Eventually(t, "a row has come by each way", func() bool { return len(broker.Records("secure.public")) == len(urls) })
 }
 
 const variants = `
@@ -55,14 +127,18 @@ renamed: table.include.list=public.(whole|the_end|times) time.precision.mode=ada
 outbox: table.include.list=public.(outbox|the_end) transforms=o predicates=p predicates.p.type=org.apache.kafka.connect.transforms.predicates.TopicNameMatches
 	predicates.p.pattern=.*outbox transforms.o.predicate=p transforms.o.type=io.debezium.transforms.outbox.EventRouter transforms.o.table.expand.json.payload=true
 	transforms.o.table.fields.additional.placement=type:header:eventType transforms.o.route.topic.replacement=outbox.${routedByValue}
+wrapped: table.include.list=public.(outbox|the_end) transforms=o predicates=p predicates.p.type=org.apache.kafka.connect.transforms.predicates.TopicNameMatches
+	predicates.p.pattern=.*outbox transforms.o.predicate=p transforms.o.type=io.debezium.transforms.outbox.EventRouter transforms.o.table.field.event.timestamp=at
+	transforms.o.table.fields.additional.placement=type:envelope:eventType,at:envelope,type:header transforms.o.route.topic.replacement=wrapped.${routedByValue}
+rooted: table.include.list=public.(parts|the_end) publication.name=rooted publication.autocreate.mode=filtered publish.via.partition.root=true snapshot.mode=always
 `
 
 // sameAsDebezium posts the same connectors to both. Lockstep writes to a broker of its own, so even the prefix is the same.
-func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
-	db, ours := NewDatabase(t, sourceServer), NewBroker(t)
+func sameAsDebezium(t *testing.T, db *Database, theirs *Broker, secure *kafkalab.SecureBroker, connect *kafkalab.Server) {
+	ours := &Broker{Address: secure.Address, t: t}
 	db.File("testdata/debezium/tables.sql")
 	db.SQL("CREATE PUBLICATION dbz_publication FOR ALL TABLES")
-	api := Serve(t, t.TempDir(), "--kafka", "kafka://"+ours.Address)
+	api := Serve(t, t.TempDir(), "--kafka", saslURL(secure, kafkalab.Password, "", "scram-sha-512"))
 	var prefixes []string
 	for line := range strings.Lines(strings.TrimSpace(strings.ReplaceAll(variants, "\n\t", " "))) {
 		prefix, properties, _ := strings.Cut(line, ":")
@@ -73,7 +149,9 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 		}
 		_, err := connect.Call(t.Context(), http.MethodPost, "/connectors", map[string]any{"name": prefix, "config": config})
 		must(t, err)
-		config["slot.name"] += "_lockstep"
+		if config["slot.name"] += "_lockstep"; config["publication.name"] != "" {
+			config["publication.name"] += "_lockstep"
+		}
 		api.Must(http.StatusCreated, "POST", "/connectors", map[string]any{"name": prefix, "config": config})
 		prefixes = append(prefixes, prefix)
 	}
@@ -89,24 +167,38 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 	}
 	await(1)
 	db.File("testdata/debezium/changes.sql")
+	last := db.Int("SELECT pg_current_wal_insert_lsn() - '0/0'")
+	db.SQL("INSERT INTO the_end VALUES (2)")
 	await(2)
-	time.Sleep(2 * time.Second) // Debezium's topics do not arrive together
-
-	want, got := byKey(theirs.Records(prefixes...)), byKey(ours.Records(prefixes...))
+	for _, prefix := range prefixes { // topics do not arrive together, but an offset is stored only after all before it
+		Eventually(t, "Debezium's offset for "+prefix, func() bool {
+			offsets := offsetsOf(t, connect, prefix).Offsets
+			return len(offsets) == 1 && offsets[0].Offset["lsn"].(float64) >= float64(last)
+		})
+	}
+	var want, got map[string]string
+	for deadline := time.Now().Add(patience / 4); want == nil || !maps.Equal(want, got) && time.Now().Before(deadline); { // for the last END, and the last commit markers
+		want, got = byKey(theirs.Records(prefixes...)), byKey(ours.Records(prefixes...))
+	}
 	if len(want) < 150 {
 		t.Fatalf("Debezium wrote only %d keys", len(want))
 	}
 	all := maps.Clone(want)
 	maps.Copy(all, got)
-	for _, key := range slices.Sorted(maps.Keys(all)) {
-		if a, b := want[key], got[key]; a != b {
-			same := 0
-			for same < min(len(a), len(b)) && a[same] == b[same] {
-				same++
-			}
-			from := max(0, same-70)
-			t.Errorf("%.50s ... %s\nDebezium: %.600s\nLockstep: %.600s", key, key[max(0, len(key)-50):], a[from:], b[from:])
+	maps.DeleteFunc(all, func(key, _ string) bool { return want[key] == got[key] })
+	for _, key := range slices.Sorted(maps.Keys(all))[:min(len(all), 10)] {
+		a, b, same := want[key], got[key], 0
+		for same < min(len(a), len(b)) && a[same] == b[same] {
+			same++
 		}
+		from := max(0, same-70)
+		t.Errorf("%.50s ... %s\nDebezium: %.600s\nLockstep: %.600s", key, key[max(0, len(key)-50):], a[from:], b[from:])
+	}
+	for _, broker := range []*Broker{ours, theirs} {
+		if stamp := broker.Records("wrapped.order")[0].Timestamp; time.Since(stamp) < time.Hour || time.Since(stamp) > 2*time.Hour {
+			t.Errorf("an outbox's record has the time %s", stamp)
+		}
+		Eventually(t, "a heartbeat", func() bool { return len(broker.Records("__debezium-heartbeat.flat")) > 0 })
 	}
 	a, b := theirs.Records("__debezium-heartbeat.flat")[0], ours.Records("__debezium-heartbeat.flat")[0]
 	if want, got := byKey([]*kgo.Record{a}), byKey([]*kgo.Record{b}); !maps.Equal(want, got) {
@@ -116,6 +208,20 @@ func sameAsDebezium(t *testing.T, theirs *Broker, connect *kafkalab.Server) {
 		_, err := connect.Call(t.Context(), http.MethodDelete, "/connectors/"+prefix, nil)
 		must(t, err)
 	}
+}
+
+type storedOffsets struct {
+	Offsets []struct {
+		Partition map[string]any `json:"partition"`
+		Offset    map[string]any `json:"offset"`
+	} `json:"offsets"`
+}
+
+func offsetsOf(t *testing.T, connect *kafkalab.Server, name string) (stored storedOffsets) {
+	reply, err := connect.Call(t.Context(), http.MethodGet, "/connectors/"+name+"/offsets", nil)
+	must(t, err)
+	must(t, json.Unmarshal(reply, &stored))
+	return stored
 }
 
 // allowed is the list in docs/kafka.md of what may differ.
@@ -131,9 +237,13 @@ var collections = regexp.MustCompile(`\{"data_collection":.*\}\]`)
 
 // byKey returns, for each topic, partition and key, all that was written, in order.
 func byKey(records []*kgo.Record) map[string]string {
+	var rules []*regexp.Regexp
+	for _, rule := range allowed {
+		rules = append(rules, regexp.MustCompile(rule[0]))
+	}
 	written := map[string]string{}
 	for _, r := range records {
-		if strings.HasSuffix(r.Topic, ".public.parts") && bytes.Contains(r.Value, []byte(`"table":"parts"`)) {
+		if strings.HasSuffix(r.Topic, ".public.parts") && r.Topic != "rooted.public.parts" && bytes.Contains(r.Value, []byte(`"table":"parts"`)) {
 			continue // Debezium reads a partitioned table's rows twice: as the parent's and as the partitions'
 		}
 		key, text := fmt.Sprintf("%s %d %s", r.Topic, r.Partition, r.Key), string(r.Value)
@@ -143,8 +253,8 @@ func byKey(records []*kgo.Record) map[string]string {
 		for _, h := range r.Headers {
 			text += fmt.Sprintf(" %s=%s", h.Key, h.Value)
 		}
-		for _, rule := range allowed {
-			text = regexp.MustCompile(rule[0]).ReplaceAllString(text, rule[1])
+		for i, rule := range allowed {
+			text = rules[i].ReplaceAllString(text, rule[1])
 		}
 		text = collections.ReplaceAllStringFunc(text, func(list string) string {
 			return fmt.Sprint(slices.Sorted(strings.SplitSeq(strings.Trim(list, "{}]"), "},{")))
@@ -156,111 +266,4 @@ func byKey(records []*kgo.Record) map[string]string {
 		written[key] = strings.Join(lines, "")
 	}
 	return written
-}
-
-func takeoverAndBack(t *testing.T, broker *Broker, connect *kafkalab.Server) {
-	db := NewDatabase(t, sourceServer)
-	db.SQL(fmt.Sprintf(countersSQL, 1, 100))
-	config := kafkalab.Connector(db.Server, db.Name, "taken")
-	config["value.converter"], config["value.converter.schemas.enable"] = "org.apache.kafka.connect.json.JsonConverter", "false"
-	call := func(method, path string, body any) {
-		t.Helper()
-		_, err := connect.Call(t.Context(), method, "/connectors"+path, body)
-		must(t, err)
-	}
-	grows := func(who string) {
-		before := len(broker.Records("taken.public"))
-		Eventually(t, who+" streams", func() bool { return len(broker.Records("taken.public")) > max(before, 100)+100 })
-	}
-	call(http.MethodPost, "", map[string]any{"name": "taken", "config": config})
-	stop := Count(t, db, 100)
-	grows("Debezium")
-
-	p := broker.Feed(db, "taken")
-	run := p.Start("--slot", config["slot.name"], "--publication", "dbz_publication", "--no-copy", "--property", "value.converter.schemas.enable=false")
-	Eventually(t, "Lockstep waits for the slot", func() bool { return strings.Contains(run.Log(), "still in use") })
-	call(http.MethodPut, "/taken/stop", nil)
-	p.Wait()
-	grows("Lockstep")
-
-	run.Terminate()
-	var status struct{ Position string }
-	must(t, json.Unmarshal([]byte(p.Must("status", "--json").Stdout), &status))
-	lsn := db.Int("SELECT '" + status.Position + "'::pg_lsn - '0/0'")
-	call(http.MethodPatch, "/taken/offsets", map[string]any{"offsets": []any{map[string]any{
-		"partition": map[string]any{"server": "taken"}, "offset": map[string]any{"lsn": lsn, "lsn_commit": lsn}}}})
-	p.Must("drop", "--yes")
-	call(http.MethodPut, "/taken/resume", nil)
-	grows("Debezium, again,")
-	stop()
-	last := db.Int("UPDATE counters SET n = n + 1 WHERE id = 1 RETURNING n")
-	Eventually(t, "the last change", func() bool {
-		return slices.ContainsFunc(broker.Events("taken.public"), func(e Event) bool { return e.After["n"] == float64(last) && e.After["id"] == 1.0 })
-	})
-	call(http.MethodDelete, "/taken", nil)
-	repeats, reads := CheckCounters(t, db, broker.Events("taken.public"))
-	if t.Logf("%d changes were repeated", repeats); reads != 100 {
-		t.Errorf("%d rows were read, so there was another snapshot", reads)
-	}
-	if db.Int("SELECT count(*) FROM pg_namespace WHERE nspname = 'lockstep'") != 0 {
-		t.Error("a takeover created the schema lockstep")
-	}
-}
-
-func onceUnderKills(t *testing.T, broker *Broker, kafka *kafkalab.Server) {
-	db := NewDatabase(t, sourceServer)
-	db.SQL(fmt.Sprintf(countersSQL, 1000, 20_000))
-	p := broker.Feed(db, "killed")
-	stop := Count(t, db, 20_000)
-	run := p.Start(append(schemaless, "--workers", "1")...)
-	for i := range 8 {
-		Eventually(t, "it runs", func() bool { return strings.Contains(run.Log(), "running") })
-		time.Sleep(time.Duration(100+i*70) * time.Millisecond)
-		if i == 4 {
-			kafka.Kill()
-			must(t, kafka.Start(t.Context()))
-			p.Wait()
-		}
-		run.Kill()
-		run = p.Start(schemaless...)
-	}
-	p.Wait()
-	run.Signal(syscall.SIGSTOP)
-	successor := p.Start()
-	p.Wait()
-	run.Signal(syscall.SIGCONT)
-	Eventually(t, "the stale process stands by", func() bool { return strings.Contains(run.Log(), "standing by") })
-	stop()
-	p.Wait()
-	if repeats, _ := CheckCounters(t, db, broker.Events("killed.public")); repeats > 0 || !successor.Running() {
-		t.Errorf("%d changes were repeated; the successor said:\n%s", repeats, successor.Log())
-	}
-}
-
-// avroInJava has Apache's library decode every record, and check that each new schema can read the data of the last.
-func avroInJava(t *testing.T, broker *Broker, java kafkalab.Java) {
-	db, registry := NewDatabase(t, sourceServer), NewRegistry(t)
-	db.File("testdata/debezium/tables.sql")
-	p := broker.Feed(db, "avro")
-	p.Start(append(registry.Flags(), "--property", "event.converting.failure.handling.mode=warn", "--property", "provide.transaction.metadata=true")...)
-	p.Wait()
-	db.File("testdata/debezium/changes.sql")
-	p.Wait()
-	var input strings.Builder
-	registry.mu.Lock()
-	for i, s := range registry.schemas {
-		fmt.Fprintf(&input, "schema\t%d\t%s\t%s\n", i, s.subject, s.definition)
-	}
-	registry.mu.Unlock()
-	for _, r := range broker.Records("avro.") {
-		for _, content := range [][]byte{r.Key, r.Value} {
-			if content != nil {
-				fmt.Fprintf(&input, "record\t%x\n", content)
-			}
-		}
-	}
-	cmd := java.Command("testdata/debezium/Decode.java")
-	cmd.Stdin = strings.NewReader(input.String())
-	says(t, Spawn(t, cmd).Exit(), 0, "compatible avro.public.Odd_Name_-value", `"a_b": "z", "extra": 5`, `"i2": -32768, "i8": 9223372036854775807, "o": 4000000000, "f4": 1.5, "f8": 0.1`,
-		`"i4": [1, null, 3]`, `"pt": {"x": 1.5, "y": -2.0`, `{"id": 2, "i": null`, `"snapshot": "last"`, `"status": "END"`, `"type": "ALTER"`, `"content": "inside"`)
 }

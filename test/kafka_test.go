@@ -3,19 +3,17 @@ package e2e
 import (
 	"crypto/tls"
 	"encoding/json"
-	"encoding/pem"
 	"fmt"
-	"net/http"
 	"net/http/httptest"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kfake"
+
+	"lockstep/internal/kafkalab"
 )
 
 func TestKafkaSnapshotResumesAndResyncs(t *testing.T) {
@@ -34,8 +32,9 @@ func TestKafkaSnapshotResumesAndResyncs(t *testing.T) {
 	p.Must("resync", "--table", "counters", "--yes")
 	stop()
 	p.Wait()
-	// A row is read twice in one snapshot only if an update has moved it.
-	if repeats, reads := CheckCounters(t, db, broker.Events("shop.public")); repeats > 0 || reads < 2*rows-1000 || reads > 2*rows+1000 {
+	// Each of the two snapshots reads a row twice, or not at all, only if an update has moved it.
+	moved := 2 * db.Int("SELECT count(*) FROM counters WHERE n > 0")
+	if repeats, reads := CheckCounters(t, db, broker.Events("shop.public")); repeats > 0 || reads < 2*rows-moved || reads > 2*rows+4*moved {
 		t.Errorf("%d changes were repeated, and %d rows read", repeats, reads)
 	}
 	if status := p.Status(); status.Phase != "streaming" || *status.Recopies != 1 {
@@ -47,13 +46,30 @@ func TestKafkaSnapshotResumesAndResyncs(t *testing.T) {
 	}
 }
 
+func TestStdoutSendsMisfitsAsText(t *testing.T) {
+	t.Parallel()
+	db := NewDatabase(t, sourceServer)
+	db.SQL(`CREATE TABLE t (id numeric(5, 2) PRIMARY KEY, a int[], big float8[]); ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
+		INSERT INTO t VALUES (1, '{{1,2},{3,4}}', array_fill(0, '{400}'))`)
+	p := Between(t, db, &Database{URL: "stdout:?state=" + filepath.Join(t.TempDir(), "state")})
+	first := p.Must("run", "--until", "caught-up")
+	says(t, first, 0, `"after":{"id":"ZA==","a":{"text":"{{1,2},{3,4}}"},"big":[0.0,`, `"name":"lockstep.Text","version":1,"field":"a"`)
+	db.SQL("UPDATE t SET id = 'NaN', a = '[0:0]={1}'; INSERT INTO t VALUES (2, '{5}')")
+	second := p.Must("run", "--until", "caught-up")
+	says(t, second, 0, `"after":{"id":{"text":"NaN"},"a":{"text":"[0:0]={1}"},"big":{"text":"__debezium_unavailable_value"}}`, `"payload":{"id":{"text":"NaN"}}`)
+	keyOf := func(line string) string { return strings.Split(line, `"value":`)[0] }
+	if lines := slices.Collect(strings.Lines(second.Stdout)); len(lines) != 4 || keyOf(lines[0]) != keyOf(first.Stdout) || strings.Contains(lines[3], "lockstep.Text") {
+		t.Errorf("the old key and the next row should have their usual form:\n%s", second.Stdout)
+	}
+}
+
 func TestKafkaLosesNothingByDefault(t *testing.T) {
 	t.Parallel()
 	db, broker := NewDatabase(t, sourceServer), NewBroker(t)
 	db.SQL(`CREATE TABLE t (id int PRIMARY KEY, d int DEFAULT 7, odd pg_lsn, n numeric, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
 		INSERT INTO t VALUES (1, NULL, '0/10', 1, repeat('x', 3000))`)
 	p := broker.Feed(db, "shop")
-	run := p.Start(schemaless...)
+	run := p.Start(append(schemaless, "--property", "event.converting.failure.handling.mode=fail")...)
 	p.Wait()
 	db.SQL(`UPDATE t SET n = 2; ALTER TABLE t ADD extra int; CREATE TABLE later AS SELECT 5 AS id; TRUNCATE later;
 		SELECT pg_replication_origin_create(current_database()), pg_replication_origin_session_setup(current_database()); INSERT INTO later VALUES (6);
@@ -87,7 +103,8 @@ func TestKafkaSplitsALargeTransaction(t *testing.T) {
 	db, broker := NewDatabase(t, sourceServer), NewBroker(t)
 	db.SQL("CREATE TABLE t (id int, n numeric)")
 	p := broker.Feed(db, "shop")
-	p.Must("run", append(schemaless, "--until", "caught-up", "--property", "extended.headers.enabled=false", "--property", "transforms=u",
+	p.Must("run", append(schemaless, "--until", "caught-up", "--property", "extended.headers.enabled=false", "--property", "event.converting.failure.handling.mode=fail",
+		"--property", "transforms=u",
 		"--property", "transforms.u.type=io.debezium.transforms.ExtractNewRecordState")...)
 	db.SQL(fmt.Sprintf("INSERT INTO t SELECT g, CASE WHEN g = %d THEN 'NaN'::numeric END FROM generate_series(1, %[1]d) g", rows))
 	says(t, p.Call("run"), 1, "NaN") // which ends the process after the first part
@@ -149,65 +166,42 @@ func TestStdoutTakesOverASlot(t *testing.T) {
 	}
 }
 
-// A Registry stands in for a schema registry.
-type Registry struct {
-	*httptest.Server
-	mu      sync.Mutex
-	schemas []struct{ subject, definition string }
-	refuse  bool
-}
-
-func NewRegistry(t *testing.T) *Registry {
-	r, mux := &Registry{}, http.NewServeMux()
-	mux.HandleFunc("POST /subjects/{subject}/versions", func(w http.ResponseWriter, request *http.Request) {
-		var body struct{ Schema string }
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		_ = json.NewDecoder(request.Body).Decode(&body)
-		entry := struct{ subject, definition string }{request.PathValue("subject"), body.Schema}
-		if !slices.Contains(r.schemas, entry) && (r.refuse || !json.Valid([]byte(body.Schema))) {
-			http.Error(w, `{"error_code":40901,"message":"incompatible"}`, http.StatusConflict)
-			return
-		} else if !slices.Contains(r.schemas, entry) {
-			r.schemas = append(r.schemas, entry)
-		}
-		_, _ = fmt.Fprintf(w, `{"id":%d}`, slices.Index(r.schemas, entry))
-	})
-	r.Server = httptest.NewServer(mux)
-	t.Cleanup(r.Close)
-	return r
-}
-
-func (r *Registry) Flags() (flags []string) {
+func avroFlags(registry string) (flags []string) {
 	for _, side := range []string{"key", "value"} {
-		flags = append(flags, "--property", side+".converter=avro", "--property", side+".converter.schema.registry.url="+r.URL)
+		flags = append(flags, "--property", side+".converter=avro", "--property", side+".converter.schema.registry.url="+registry)
 	}
 	return flags
 }
 
-func TestKafkaWithTLSAndSASLAndAvro(t *testing.T) {
+// TestOutsideKafka logs in to a real broker in every way.
+func TestKafkaTrustsNoStranger(t *testing.T) {
 	t.Parallel()
 	certified := httptest.NewTLSServer(nil) // for its certificate
 	defer certified.Close()
-	ca := filepath.Join(t.TempDir(), "ca.pem")
-	must(t, os.WriteFile(ca, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certified.Certificate().Raw}), 0o600))
-	broker := NewBroker(t, kfake.TLS(&tls.Config{Certificates: certified.TLS.Certificates}), kfake.EnableSASL(),
-		kfake.Superuser("PLAIN", "plain", "s@cret"), kfake.Superuser("SCRAM-SHA-256", "scram-sha-256", "s@cret"), kfake.Superuser("SCRAM-SHA-512", "scram-sha-512", "s@cret"))
-	db, registry := NewDatabase(t, sourceServer), NewRegistry(t)
-	db.SQL("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
-	as := func(mechanism, password, ca string) *Pipeline {
-		return Between(t, db, &Database{URL: fmt.Sprintf("kafka://%s:%s@%s/shop?sasl=%[1]s&%[4]s", mechanism, password, broker.Address, ca)})
+	broker := NewBroker(t, kfake.TLS(&tls.Config{Certificates: certified.TLS.Certificates}))
+	says(t, broker.Feed(NewDatabase(t, sourceServer), "shop?tls=true").Call("run"), 1, "certificate")
+}
+
+func TestKafkaNeedsNoSuperuser(t *testing.T) {
+	t.Parallel()
+	db, broker := NewDatabase(t, sourceServer), NewBroker(t)
+	db.SQL(fmt.Sprintf(`CREATE ROLE %[1]s LOGIN REPLICATION; GRANT CREATE ON DATABASE %[1]s TO %[1]s; GRANT CREATE ON SCHEMA public TO %[1]s;
+		CREATE ROLE %[1]s_reader LOGIN REPLICATION; SET ROLE %[1]s; CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);
+		CREATE PUBLICATION dbz_publication FOR TABLE t; GRANT SELECT ON t TO %[1]s_reader`, db.Name))
+	p := broker.Feed(&Database{URL: db.URLAs(db.Name)}, "owner")
+	run := p.Start(schemaless...)
+	api, config := Serve(t, t.TempDir(), append(schemaless, "--kafka", "kafka://"+broker.Address)...), kafkalab.Connector(db.Server, db.Name, "reader")
+	config["database.user"] = db.Name + "_reader"
+	api.Must(201, "PUT", "/connectors/reader/config", config)
+	broker.Awaits("reader.public", 1)
+	p.Wait()
+	db.SQL("SET ROLE " + db.Name + "; ALTER TABLE t ADD n int; INSERT INTO t VALUES (2, 2); CREATE TABLE later AS SELECT 3 AS id")
+	p.Wait()
+	for prefix, count := range map[string]int{"owner.public": 3, "reader.public": 2} {
+		if events := broker.Awaits(prefix, count); !slices.ContainsFunc(events, func(e Event) bool { return e.After["n"] == 2.0 }) {
+			t.Errorf("%s lacks the new column: %v", prefix, events)
+		}
 	}
-	says(t, as("plain", "s%40cret", "tls=true").Call("run"), 1, "certificate")
-	if result := as("plain", "not-for-show", "ca="+ca).Call("run"); result.Code == 0 || result.Says("not-for-show") {
-		t.Errorf("with a wrong password: %s", result)
-	}
-	as("plain", "s%40cret", "ca="+ca).Must("run", append(registry.Flags(), "--until", "caught-up")...)
-	registry.mu.Lock()
-	registry.refuse = true
-	registry.mu.Unlock()
-	db.SQL("INSERT INTO t VALUES (2)")
-	as("scram-sha-256", "s%40cret", "ca="+ca).Must("run", "--until", "caught-up")
-	db.SQL("ALTER TABLE t ADD n int; INSERT INTO t VALUES (3)")
-	says(t, as("scram-sha-512", "s%40cret", "ca="+ca).Call("run"), 1, "409 Conflict", "compatibility")
+	p.Must("drop", "--yes")
+	says(t, run.Exit(), 0, "dropped")
 }

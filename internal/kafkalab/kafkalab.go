@@ -109,7 +109,7 @@ broker.session.timeout.ms=4000
 	}
 	formatting = append([]string{"kafka.tools.StorageTool", "format", "-t", "bG9ja3N0ZXAtdGVzdGluZw", "-c", s.properties()}, formatting...)
 	if output, err := (Java{s.java.ClassPath, Quick}).Command(formatting...).CombinedOutput(); err != nil {
-		return fmt.Errorf("formatting Kafka's storage: %w\n%s", err, output)
+		return fmt.Errorf("formatting Kafka's storage: %w\n%s", err, output[max(0, len(output)-2000):])
 	}
 	return s.Start(ctx)
 }

@@ -43,6 +43,7 @@ func StartSecureBroker(ctx context.Context, java Java) (*SecureBroker, error) {
 	}
 	const scram = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
 	properties := fmt.Sprintf(`ssl.keystore.type=PEM
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL
 ssl.keystore.location=%[1]s
 ssl.truststore.type=PEM
 ssl.truststore.location=%[1]s

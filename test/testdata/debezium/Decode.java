@@ -9,18 +9,10 @@ import org.apache.avro.io.*;
 public class Decode {
   public static void main(String[] args) throws IOException {
     Map<Integer, Schema> byId = new HashMap<>();
-    Map<String, Schema> latest = new HashMap<>();
     for (String line : new BufferedReader(new InputStreamReader(System.in, "UTF-8")).lines().toList()) {
       String[] parts = line.split("\t");
       if (parts[0].equals("schema")) {
-        Schema schema = new Schema.Parser().parse(parts[3]);
-        byId.put(Integer.valueOf(parts[1]), schema);
-        Schema earlier = latest.put(parts[2], schema);
-        if (earlier != null) {
-          var result = SchemaCompatibility.checkReaderWriterCompatibility(schema, earlier).getResult();
-          if (!result.getIncompatibilities().isEmpty()) throw new IOException(parts[2] + ": " + result);
-          System.out.println("compatible " + parts[2]);
-        }
+        byId.put(Integer.valueOf(parts[1]), new Schema.Parser().parse(parts[2]));
         continue;
       }
       byte[] data = HexFormat.of().parseHex(parts[1]);

@@ -3,6 +3,10 @@ UPDATE texts SET nm = NULL; -- Debezium streams every value of the type name as 
 UPDATE times SET d = d;
 INSERT INTO times (id, d) VALUES (6, 'infinity'), (7, '-infinity');
 UPDATE arrays SET i2 = i2;
+UPDATE more_arrays SET id = id;
+UPDATE shapes SET id = id;
+DELETE FROM required_shapes;
+UPDATE large_shapes SET n = 1;
 UPDATE defaults SET i = i;
 DELETE FROM defaults WHERE id = 1;
 BEGIN;
@@ -32,4 +36,3 @@ INSERT INTO outbox VALUES ('a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', 'order', '42'
 INSERT INTO outbox VALUES ('b0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', 'order', '43', 'Paid',
   '{"a": {"b": 1.5, "c": [1, 2]}, "big": 12345678901, "lines": [{"x": 1}, {"x": 2, "y": "z"}], "none": null, "ok": true}');
 DELETE FROM outbox;
-INSERT INTO the_end VALUES (2);

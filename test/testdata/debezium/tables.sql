@@ -1,4 +1,4 @@
-CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION citext;
+CREATE EXTENSION hstore; CREATE EXTENSION ltree; CREATE EXTENSION citext; CREATE EXTENSION isn; CREATE EXTENSION postgis; CREATE EXTENSION vector;
 CREATE TYPE mood AS ENUM ('sad', 'ok', 'happy');
 CREATE TYPE pair AS (a int, b text);
 CREATE DOMAIN price AS numeric(8, 2);
@@ -83,15 +83,38 @@ CREATE TABLE rare_arrays (id int PRIMARY KEY, by bytea[], m money[], iv interval
   ch "char"[], t3 timestamp(3)[], z3 timestamptz(3)[], d label[]);
 INSERT INTO rare_arrays (id, h, l, ci, t3, z3, d) VALUES (1, '{a=>b}', '{a.b}', '{X}', '{2020-01-01}', '{2020-01-01}', '{x}');
 
+CREATE TABLE more_arrays (id int PRIMARY KEY, net cidr[], mac macaddr[], mac8 macaddr8[], r8 int8range[], rn numrange[], rd daterange[], rt tsrange[], rz tstzrange[],
+  by bytea[], bx box[], ci circle[], v vector[], book isbn[], ts tsvector[]);
+INSERT INTO more_arrays VALUES (1, '{10.0.0.0/8}', '{08:00:2b:01:02:03}', '{08:00:2b:01:02:03:04:05}', '{"[1,)"}', '{"[1.5,2]"}', '{"[2020-01-01,)"}', '{"[2020-01-01,)"}', '{empty}',
+  ARRAY['\x00ff'::bytea, NULL], '{(0,0),(1,1);NULL;(2,2),(3,3)}', '{"<(1,2),3>"}', '{"[1,2]"}', '{978-0-393-04002-9}', '{a}');
+
+CREATE TABLE shapes (id int PRIMARY KEY, bx box, sg lseg, pa path, pg polygon, ci circle, li line, g geometry, gp geometry(PointZ, 4326), gg geography,
+  ga geometry[], gga geography[], v vector(3), hv halfvec, sv sparsevec, book isbn);
+INSERT INTO shapes VALUES
+  (1, '(0,0),(1.5,2)', '[(0,1),(2,-3e20)]', '[(0,0),(1,1),(2,0)]', '((0,0),(1,1),(2,0))', '<(1,2),3.5>', '{1,-1,0}', 'LINESTRING(0 0, 1 1)', 'SRID=4326;POINT(1 2 3)', 'POINT(-71 42)',
+   ARRAY['POINT(1 2)'::geometry, NULL, 'SRID=3857;POINT(3 4)'], ARRAY['POINT(1 2)'::geography, 'POINT(3 4)'], '[0.1,-2,1e-8]', '[0.1,65504]', '{1:0.5,17:2,40:-1,64:3,9:1}/100', '978-0-393-04002-9'),
+  (2, NULL, NULL, '((0,0),(1,1))', '((0,0),(1,1),(0,0))', NULL, NULL, 'POINT EMPTY', NULL, NULL, '{}', NULL, NULL, '[0]', '{}/5', NULL),
+  (3, NULL, NULL, NULL, '((1,1))', NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, '{3:1}/3', NULL);
+
+CREATE TABLE required_shapes (id int PRIMARY KEY, pt point NOT NULL, bx box NOT NULL, sg lseg NOT NULL, pa path NOT NULL, pg polygon NOT NULL, ci circle NOT NULL, li line NOT NULL,
+  g geometry NOT NULL, gg geography NOT NULL, v vector NOT NULL, hv halfvec NOT NULL);
+INSERT INTO required_shapes SELECT id, '(1,2)', bx, sg, pa, pg, ci, li, g, gg, v, hv FROM shapes WHERE id = 1;
+
+CREATE TABLE large_shapes (id int PRIMARY KEY, n int, v vector, g geometry, fa float8[], ba bytea[]);
+ALTER TABLE large_shapes ALTER g SET STORAGE EXTERNAL, ALTER fa SET STORAGE EXTERNAL, ALTER ba SET STORAGE EXTERNAL;
+INSERT INTO large_shapes VALUES (1, 0, array_fill(1, '{600}')::vector, ST_Buffer('POINT(0 0)'::geometry, 1, 40), array_fill(1, '{300}'), ARRAY[repeat('x', 2100)::bytea]);
+
 CREATE TABLE "Odd Name$" ("Id" int PRIMARY KEY, "a b" text);
 INSERT INTO "Odd Name$" VALUES (1, 'x');
 
 CREATE TABLE parts (id int PRIMARY KEY, t text) PARTITION BY RANGE (id);
 CREATE TABLE parts_1 PARTITION OF parts FOR VALUES FROM (0) TO (100);
 CREATE TABLE parts_2 PARTITION OF parts FOR VALUES FROM (100) TO (200);
-INSERT INTO parts VALUES (1, 'a'), (101, 'b');
+CREATE TABLE parts_3 (t text, id int NOT NULL);
+ALTER TABLE parts ATTACH PARTITION parts_3 FOR VALUES FROM (200) TO (300);
+INSERT INTO parts VALUES (1, 'a'), (101, 'b'), (201, 'c');
 
-CREATE TABLE outbox (id uuid PRIMARY KEY, aggregatetype text NOT NULL, aggregateid text NOT NULL, type text NOT NULL, payload jsonb);
+CREATE TABLE outbox (id uuid PRIMARY KEY, aggregatetype text NOT NULL, aggregateid text NOT NULL, type text NOT NULL, payload jsonb, at timestamp DEFAULT timezone('UTC', now() - interval '1 hour'));
 
 CREATE TABLE the_end (id int PRIMARY KEY);
 INSERT INTO the_end VALUES (1);
