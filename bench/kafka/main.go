@@ -1,5 +1,5 @@
-// Kafka times Lockstep beside Debezium, each with its default settings, on the same source and the same broker.
-// Run it with `make bench`.
+// Kafka times Lockstep beside Debezium, on the same source and the same broker and with the same compression. They take
+// turns, and the first round does not count, so that the JVMs are warm. Run it with `make bench`.
 package main
 
 import (
@@ -8,14 +8,15 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"syscall"
 	"text/tabwriter"
-	"time"
 
 	"lockstep/internal/config"
 	"lockstep/internal/kafkalab"
@@ -24,23 +25,32 @@ import (
 )
 
 func main() {
-	rows := flag.Int("rows", 500_000, "in the snapshot, and again in the backlog")
-	binary := flag.String("lockstep", "bin/lockstep", "the `binary` to time")
-	compression := flag.String("compression", "", "have both compress with this `codec`; by default only Lockstep does")
+	var l lab
+	flag.IntVar(&l.rows, "rows", 200_000, "in the snapshot, and again in the backlog")
+	flag.StringVar(&l.binary, "lockstep", "bin/lockstep", "the `binary` to time")
+	flag.StringVar(&l.compression, "compression", "snappy", "the `codec` of both")
+	flag.BoolVar(&l.tuned, "tuned", false, "give Debezium threads, larger batches and a short poll, in place of its defaults")
+	runs := flag.Int("runs", 3, "how often to time each contender")
 	flag.Parse()
 	log.SetFlags(log.Ltime)
-	if err := run(*binary, *compression, *rows); err != nil {
+	if *runs < 1 || l.rows < 1 {
+		log.Fatal("-runs and -rows must be above zero")
+	}
+	if err := l.run(*runs); err != nil {
 		log.Fatal(err)
 	}
 }
 
-// A contender can be started, stopped and started again.
-type contender struct {
-	start, stop func() error
-	finish      func() *os.ProcessState
+// tuning is what -tuned adds to Debezium's configuration.
+var tuning = map[string]string{
+	"snapshot.max.threads": "4", "max.batch.size": "16384", "max.queue.size": "65536", "poll.interval.ms": "5",
+	"producer.override.batch.size": "1000000", "producer.override.linger.ms": "5",
 }
 
-func run(binary, compression string, rows int) error {
+// A contender can be started, stopped and started again.
+type contender struct{ start, stop func() error }
+
+func (l *lab) run(runs int) error {
 	ctx, cancel := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer cancel()
 	classPath, err := kafkalab.ClassPath(".")
@@ -62,62 +72,78 @@ func run(binary, compression string, rows int) error {
 		return err
 	}
 	defer broker.Close()
-	l := lab{source: source, broker: broker.Address, rows: rows}
-	ours, err := l.measure(ctx, "lockstep", l.lockstep(ctx, binary, compression))
-	if err != nil {
-		return err
-	}
 	connect, err := kafkalab.StartConnect(ctx, kafkalab.Java{ClassPath: classPath, Options: []string{"-Xms256M", "-Xmx2G", "-XX:+UseG1GC"}}, broker.Address)
 	if err != nil {
 		return err
 	}
 	defer connect.Close()
-	theirs, err := l.measure(ctx, "debezium", l.debezium(ctx, connect, compression))
-	if err != nil {
-		return err
+	l.source, l.broker = source, broker.Address
+	var ours, theirs []result
+	for round := range runs + 1 {
+		name := fmt.Sprint("lockstep", round)
+		one, err := l.measure(ctx, name, l.lockstep(ctx, name))
+		if err != nil {
+			return err
+		}
+		name = fmt.Sprint("debezium", round)
+		other, err := l.measure(ctx, name, l.debezium(ctx, name, connect))
+		if err != nil {
+			return err
+		}
+		ours, theirs = append(ours, one), append(theirs, other)
 	}
-	fmt.Printf("\nPostgreSQL %d and one Kafka broker on %s/%s, %d cores, %d rows, JSON with schemas, one run\n\n", source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), rows)
+	return l.report(ours[1:], theirs[1:], peakMemory(connect.Kill()))
+}
+
+func (l *lab) report(ours, theirs []result, theirMemory config.Bytes) error {
+	fmt.Printf("\nPostgreSQL %d and one Kafka broker on %s/%s, %d cores, %d rows, JSON with schemas, %s, medians of %d\n\n",
+		l.source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), l.rows, l.compression, len(ours))
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "to Kafka\tlockstep\tDebezium\tratio")
-	fmt.Fprintf(table, "snapshot, rows a second\t%.0f\t%.0f\t%.2f\n", ours.snapshot, theirs.snapshot, ours.snapshot/theirs.snapshot)
-	fmt.Fprintf(table, "backlog, changes a second\t%.0f\t%.0f\t%.2f\n", ours.stream, theirs.stream, ours.stream/theirs.stream)
-	fmt.Fprintf(table, "median latency\t%s\t%s\t%.2f\n", ours.latency.Round(100*time.Microsecond), theirs.latency.Round(100*time.Microsecond), float64(ours.latency)/float64(theirs.latency))
-	fmt.Fprintf(table, "peak memory\t%s\t%s\t%.2f\n", ours.memory, theirs.memory, float64(ours.memory)/float64(theirs.memory))
+	fmt.Fprintf(table, "to Kafka\tlockstep\tDebezium%s\tratio\n", map[bool]string{true: ", tuned"}[l.tuned])
+	row := func(title string, decimals int, figure func(result) float64) {
+		a, b := median(ours, figure), median(theirs, figure)
+		fmt.Fprintf(table, "%s\t%.*f\t%.*f\t%.2f\n", title, decimals, a, decimals, b, a/b)
+	}
+	row("snapshot, rows a second", 0, func(r result) float64 { return r.snapshot })
+	row("backlog, changes a second", 0, func(r result) float64 { return r.stream })
+	row("median latency, ms", 1, func(r result) float64 { return r.latency.Seconds() * 1000 })
+	fmt.Fprintf(table, "peak memory\t%s\t%s\t%.2f\n", l.memory, theirMemory, float64(l.memory)/float64(theirMemory))
 	return table.Flush()
 }
 
-func (l lab) lockstep(ctx context.Context, binary, compression string) contender {
-	target := "kafka://" + l.broker + "/lockstep"
-	if compression != "" {
-		target += "?compression=" + compression
+func median(items []result, figure func(result) float64) float64 {
+	figures := make([]float64, len(items))
+	for i, item := range items {
+		figures[i] = figure(item)
 	}
+	slices.Sort(figures)
+	return figures[len(figures)/2]
+}
+
+func (l *lab) lockstep(ctx context.Context, name string) contender {
 	var cmd *exec.Cmd
-	var largest *os.ProcessState
-	stop := func() error {
-		err := errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait())
-		if largest == nil || peakMemory(cmd.ProcessState) > peakMemory(largest) {
-			largest = cmd.ProcessState
-		}
-		return err
-	}
-	return contender{stop: stop, finish: func() *os.ProcessState { _ = stop(); return largest }, start: func() error {
-		cmd = exec.CommandContext(ctx, binary, "run", "--source", l.source.URL("lockstep"), "--target", target)
+	return contender{start: func() error {
+		cmd = exec.CommandContext(ctx, l.binary, "run", "--source", l.source.URL(name), "--target", "kafka://"+l.broker+"/"+name+"?compression="+l.compression)
 		cmd.Stderr = os.Stderr
 		return cmd.Start()
+	}, stop: func() error {
+		err := errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait())
+		l.memory = max(l.memory, peakMemory(cmd.ProcessState))
+		return err
 	}}
 }
 
-func (l lab) debezium(ctx context.Context, connect *kafkalab.Server, compression string) contender {
-	settings := kafkalab.Connector(l.source, "debezium", "debezium")
-	if compression != "" {
-		settings["producer.override.compression.type"] = compression
+func (l *lab) debezium(ctx context.Context, name string, connect *kafkalab.Server) contender {
+	settings := kafkalab.Connector(l.source, name, name)
+	if settings["producer.override.compression.type"] = l.compression; l.tuned {
+		maps.Copy(settings, tuning)
 	}
 	call := func(action string, body any) error {
-		_, err := connect.Call(ctx, http.MethodPut, "/connectors/debezium/"+action, body)
+		_, err := connect.Call(ctx, http.MethodPut, "/connectors/"+name+"/"+action, body)
 		return err
 	}
 	created := false
-	return contender{finish: connect.Kill, stop: func() error { return call("stop", nil) }, start: func() error {
+	return contender{stop: func() error { return call("stop", nil) }, start: func() error {
 		if created {
 			return call("resume", nil)
 		}

@@ -20,25 +20,28 @@ import (
 )
 
 type lab struct {
+	rows                int
+	binary, compression string
+	tuned               bool
+
 	source *scratch.Server
 	broker string
-	rows   int
+	memory config.Bytes // Lockstep's peak
 }
 
 type result struct {
 	snapshot, stream float64 // a second
 	latency          time.Duration
-	memory           config.Bytes
 }
 
 const (
 	insertSQL = "INSERT INTO orders SELECT g, g % 9973, now(), g % 100000 / 100.0, 'new', md5(g::text) FROM generate_series"
-	pings     = 1000
+	pings     = 300
 	pingEvery = 10 * time.Millisecond
 )
 
 // measure uses a database and a prefix of the contender's name.
-func (l lab) measure(ctx context.Context, name string, who contender) (r result, err error) {
+func (l *lab) measure(ctx context.Context, name string, who contender) (r result, err error) {
 	ctx, cancel := context.WithTimeout(ctx, 20*time.Minute)
 	defer cancel()
 	if err := l.source.CreateDatabase(ctx, name); err != nil {
@@ -50,13 +53,12 @@ func (l lab) measure(ctx context.Context, name string, who contender) (r result,
 	}
 	defer conn.Close(ctx)
 	sql := func(script string) error { _, err := conn.Exec(ctx, script); return err }
-	// Both read tables in the order of their names, so the last row of pings comes after all else.
 	err = errors.Join(sql(`CREATE TABLE orders (id bigint PRIMARY KEY, customer int NOT NULL, placed_at timestamptz, total numeric(12, 2), status text, note text);
 		CREATE TABLE pings (id int PRIMARY KEY); INSERT INTO pings VALUES (-2);`+insertSQL+fmt.Sprintf("(1, %d) g", l.rows)), sql("VACUUM FREEZE"), sql("CHECKPOINT"))
 	if err != nil {
 		return r, err
 	}
-	client, err := kgo.NewClient(kgo.SeedBrokers(l.broker), kgo.ConsumeTopics(name+".public.pings"), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
+	client, err := kgo.NewClient(kgo.SeedBrokers(l.broker), kgo.MetadataMinAge(50*time.Millisecond), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
 	if err != nil {
 		return r, err
 	}
@@ -64,29 +66,32 @@ func (l lab) measure(ctx context.Context, name string, who contender) (r result,
 	if _, err := kadm.NewClient(client).CreateTopics(ctx, 3, 1, nil, name+".public.orders", name+".public.pings"); err != nil {
 		return r, err
 	}
-	if err := who.start(); err != nil {
-		return r, err
+	client.AddConsumeTopics(name + ".public.pings") // only now, or it would look again only after seconds
+	stop := func() error {
+		err := who.stop()
+		for active := true; active && err == nil; err = errors.Join(err, pg.Sleep(ctx, 50*time.Millisecond)) {
+			err = conn.QueryRow(ctx, "SELECT bool_or(active) FROM pg_replication_slots").Scan(&active)
+		}
+		return err
 	}
-	defer func() { r.memory = peakMemory(who.finish()) }()
-	if r.snapshot, err = l.rate(ctx, client, name, 0); err != nil {
+	if r.snapshot, err = l.rate(ctx, client, name, who); err != nil {
 		return r, err
 	}
 	if r.latency, err = latency(ctx, client, sql); err != nil {
 		return r, err
 	}
-	err = who.stop()
-	for active := true; active && err == nil; err = errors.Join(err, pg.Sleep(ctx, 200*time.Millisecond)) {
-		err = conn.QueryRow(ctx, "SELECT bool_or(active) FROM pg_replication_slots").Scan(&active)
-	}
+	err = stop()
 	for first := l.rows + 1; first <= 2*l.rows && err == nil; first += 100 {
 		err = sql(fmt.Sprintf("SET LOCAL synchronous_commit = off; %s(%d, %d) g", insertSQL, first, min(first+99, 2*l.rows)))
 	}
-	before, errEnd := written(ctx, client, name)
-	if err = errors.Join(err, errEnd, sql("INSERT INTO pings VALUES (-1)"), sql("CHECKPOINT"), who.start()); err == nil {
-		r.stream, err = l.rate(ctx, client, name, before)
+	if err = errors.Join(err, sql("INSERT INTO pings VALUES (-1)"), sql("CHECKPOINT")); err != nil {
+		return r, err
 	}
-	log.Printf("%s has been measured", name)
-	return r, err
+	if r.stream, err = l.rate(ctx, client, name, who); err != nil {
+		return r, err
+	}
+	log.Printf("%s: %.0f rows and %.0f changes a second, and %s", name, r.snapshot, r.stream, r.latency)
+	return r, errors.Join(stop(), sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots"))
 }
 
 // written counts the records of orders, and the markers of transactions.
@@ -96,22 +101,22 @@ func written(ctx context.Context, client *kgo.Client, name string) (count int64,
 	return count, err
 }
 
-// rate is timed from the first record, so that a slow start does not count, until the next ping can be read.
-func (l lab) rate(ctx context.Context, client *kgo.Client, name string, before int64) (_ float64, err error) {
-	for count := before; count == before && err == nil; time.Sleep(5 * time.Millisecond) {
-		count, err = written(ctx, client, name)
-	}
+// rate is timed from the order to start, until the rows are written and a read_committed consumer has the ping after them.
+func (l *lab) rate(ctx context.Context, client *kgo.Client, name string, who contender) (float64, error) {
+	before, err := written(ctx, client, name)
 	started := time.Now()
+	if err == nil {
+		err = who.start()
+	}
 	for pinged := false; !pinged && err == nil; {
 		fetches := client.PollFetches(ctx)
 		pinged, err = slices.ContainsFunc(fetches.Records(), func(r *kgo.Record) bool { return idOf(r) < 0 }), fetches.Err()
 	}
-	took := time.Since(started)
-	count, errEnd := written(ctx, client, name)
-	if err = errors.Join(err, errEnd); err == nil && count-before < int64(l.rows)*99/100 { // the partitions do not arrive together
-		err = fmt.Errorf("%s wrote only %d of %d rows", name, count-before, l.rows)
+	for count := before; count-before < int64(l.rows) && err == nil; { // partitions do not arrive together
+		count, err = written(ctx, client, name)
+		err = errors.Join(err, pg.Sleep(ctx, 5*time.Millisecond))
 	}
-	return float64(l.rows) / took.Seconds(), err
+	return float64(l.rows) / time.Since(started).Seconds(), err
 }
 
 func idOf(r *kgo.Record) int {
@@ -122,7 +127,7 @@ func idOf(r *kgo.Record) int {
 
 // latency is from just before a commit until a read_committed consumer has the record.
 func latency(ctx context.Context, client *kgo.Client, sql func(string) error) (time.Duration, error) {
-	if err := pg.Sleep(ctx, 3*time.Second); err != nil { // for the stream to start
+	if err := pg.Sleep(ctx, 2*time.Second); err != nil { // for the stream to start
 		return 0, err
 	}
 	var sent, received [pings]time.Time
