@@ -106,7 +106,11 @@ func propertiesOf(pipeline config.Config, shared map[string]string) map[string]s
 }
 
 func sendsMessages(pipeline config.Config) bool {
-	return strings.HasPrefix(pipeline.Target, "stdout:") || strings.HasPrefix(pipeline.Target, "kafka://") && !strings.Contains(pipeline.Target, "format=lockstep")
+	if !strings.HasPrefix(pipeline.Target, "kafka://") {
+		return strings.HasPrefix(pipeline.Target, "stdout:")
+	}
+	cluster, err := kafka.Parse(pipeline.Target)
+	return err == nil && !cluster.Lossless
 }
 
 // wall shows many pipelines on one board.
