@@ -131,6 +131,15 @@ func onceUnderKills(t *testing.T, broker *Broker, kafka *kafkalab.Server) {
 	Eventually(t, "the stale process stands by", func() bool { return strings.Contains(run.Log(), "standing by") })
 	stop()
 	p.Wait()
+	total := float64(db.Int("SELECT sum(n) FROM counters"))
+	Eventually(t, "the last commit shows in every partition", func() bool {
+		latest, sum := map[any]float64{}, 0.0
+		for _, e := range broker.Events("killed.public") {
+			n := e.After["n"].(float64)
+			sum, latest[e.After["id"]] = sum+n-latest[e.After["id"]], n
+		}
+		return sum == total
+	})
 	if repeats, _ := CheckCounters(t, db, broker.Events("killed.public")); repeats > 0 || !successor.Running() {
 		t.Errorf("%d changes were repeated; the successor said:\n%s", repeats, successor.Log())
 	}

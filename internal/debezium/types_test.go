@@ -35,6 +35,9 @@ func TestValues(t *testing.T) {
 		{"timestamptz", 3, "2024-02-29 11:14:15.12+00", `"2024-02-29T11:14:15.120Z"`},
 		{"timetz", -1, "01:00:00+05:30", `"19:30:00Z"`},
 		{"interval", -1, "1 year 2 mons 3 days 04:05:06.789", "37091106789000"},
+		{"halfvec", -1, "[0.099975586,65504]", "[0.099975586,65504.0]"},
+		{"sparsevec", -1, "{3:1}/3", `{"dimensions":3,"vector":[[3,1.0]]}`},
+		{"line", -1, "{1,-1,0}", `{"a":1.0,"b":-1.0,"c":0.0}`},
 		{"hstore", -1, `"a"=>"1", "k"=>"x", "b c"=>NULL`, `"{\"a\":\"1\",\"b c\":null,\"k\":\"x\"}"`},
 	} {
 		m, _ := options.mapType(&Catalog{Types: map[uint32]Type{1: {Name: c.name}}}, 1, c.modifier)

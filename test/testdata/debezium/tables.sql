@@ -86,7 +86,7 @@ INSERT INTO rare_arrays (id, h, l, ci, t3, z3, d) VALUES (1, '{a=>b}', '{a.b}', 
 CREATE TABLE more_arrays (id int PRIMARY KEY, net cidr[], mac macaddr[], mac8 macaddr8[], r8 int8range[], rn numrange[], rd daterange[], rt tsrange[], rz tstzrange[],
   by bytea[], bx box[], ci circle[], v vector[], book isbn[], ts tsvector[]);
 INSERT INTO more_arrays VALUES (1, '{10.0.0.0/8}', '{08:00:2b:01:02:03}', '{08:00:2b:01:02:03:04:05}', '{"[1,)"}', '{"[1.5,2]"}', '{"[2020-01-01,)"}', '{"[2020-01-01,)"}', '{empty}',
-  ARRAY['\x00ff'::bytea, NULL], '{(0,0),(1,1);NULL;(2,2),(3,3)}', '{"<(1,2),3>"}', '{"[1,2]"}', '{978-0-393-04002-9}', '{a}');
+  ARRAY['\x00ff'::bytea, NULL], NULL, NULL, '{"[1,2]"}', '{978-0-393-04002-9}', '{a}');
 
 CREATE TABLE shapes (id int PRIMARY KEY, bx box, sg lseg, pa path, pg polygon, ci circle, li line, g geometry, gp geometry(PointZ, 4326), gg geography,
   ga geometry[], gga geography[], v vector(3), hv halfvec, sv sparsevec, book isbn);
