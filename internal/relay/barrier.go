@@ -133,7 +133,7 @@ func (l *lane) translate(e *event.TableEvent) (k known, wanted bool) {
 	if first, planned := l.plan.Copies[t.Quoted()]; planned && t.Copy < first || !planned && l.Next.Position < l.Floor {
 		return k, false
 	}
-	if !l.plan.Selection.Table(t.Schema, t.Name.Name) || !begins && (!current || k.From != t.Copy) {
+	if begins && !current && !l.plan.Selection.Chooses(shapeOf(t)) || !begins && (!current || k.From != t.Copy) {
 		return k, false
 	}
 	if e.Before != nil && current && e.Before.Copy == k.From {

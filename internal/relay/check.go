@@ -102,4 +102,3 @@ func (l *link) review(ctx context.Context, plan *plan) (pair.Report, error) {
 	}
 	return pair.Report{{Level: pair.Change, Text: fmt.Sprintf("join the consumer group %s, and go on from the offsets in %s", l.group.Name, l.label)}}, nil
 }
-

@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -75,16 +74,22 @@ func (l *link) draft(ctx context.Context, last *plan, patterns []string) (*plan,
 	return p, copies, err
 }
 
+// shapeOf returns what patterns need to know of a table.
+func shapeOf(t *event.Table) *change.Table {
+	return &change.Table{Schema: t.Schema, Name: t.Name.Name, Ancestors: t.Ancestors}
+}
+
 // chosen returns the latest copies of the selected tables by name, or of those that the patterns choose.
 func chosen(entries map[string][]byte, selection config.Selection, patterns []string) ([]*journal.Copy, error) {
 	all, err := journal.ReadCopies(entries)
 	if err != nil {
 		return nil, err
 	}
-	maps.DeleteFunc(all, func(name change.Name, _ *journal.Copy) bool { return !selection.Table(name.Schema, name.Name) })
 	var shapes []*change.Table
-	for name := range all {
-		shapes = append(shapes, &change.Table{Schema: name.Schema, Name: name.Name})
+	for _, c := range all {
+		if shape := shapeOf(c.Table); selection.Chooses(shape) {
+			shapes = append(shapes, shape)
+		}
 	}
 	matches, err := pair.Matching(patterns, shapes)
 	if err != nil {

@@ -158,4 +158,3 @@ func (l *link) progress(ctx context.Context, partition int32) (progress, map[str
 	p, err := decode[progress](entries[progressKey])
 	return p, entries, err
 }
-

@@ -181,4 +181,3 @@ func (l *link) describe(ctx context.Context, v view, s *pair.Status) error {
 	}
 	return err
 }
-

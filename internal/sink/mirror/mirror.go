@@ -241,10 +241,13 @@ func (o *Output) Close() {
 	}
 }
 
-// explain turns what the server has refused into a Stop.
+// explain turns what the server has refused into a Stop. Any other error is the connection's.
 func explain(err error, table *event.Table, what, remedy string) error {
-	if _, stopped := errors.AsType[*change.Stop](err); stopped || pg.ServerError(err) == nil || pg.Transient(err) {
+	if _, stopped := errors.AsType[*change.Stop](err); err == nil || stopped || pg.Transient(err) {
 		return err
+	}
+	if pg.ServerError(err) == nil {
+		return fmt.Errorf("%w: %w", err, pg.ErrRetry)
 	}
 	stop := &change.Stop{Cause: "cannot " + what + " on the target: " + pg.Explain(err), Remedy: "remove the cause there and run again"}
 	if table != nil {

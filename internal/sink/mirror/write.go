@@ -1,10 +1,11 @@
 package mirror
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
-	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -16,6 +17,8 @@ import (
 const (
 	flushBytes  = 2 << 20
 	commitBytes = 32 << 20
+	// copyFrom is where COPY, with the savepoint that it needs, overtakes an upsert.
+	copyFrom = 100
 )
 
 // batch is what has been written and not yet sent, reduced to its net effect on each row.
@@ -36,6 +39,7 @@ type table struct {
 
 	effects []effect
 	byKey   map[string]int
+	updated bool // so some of the rows are likely to be there
 }
 
 // effect is what becomes of the rows with one key, or with no key, of those that are alike.
@@ -58,7 +62,7 @@ func (o *Output) Write(ctx context.Context, e *event.Event) (err error) {
 	t := o.tables[e.Table.ID]
 	if t == nil || t.Table != e.Table {
 		if t, err = o.prepare(ctx, e.Table); err != nil {
-			return err
+			return explain(err, e.Table, "look a table up", "")
 		}
 	}
 	if t.byKey == nil {
@@ -73,6 +77,7 @@ func (o *Output) Write(ctx context.Context, e *event.Event) (err error) {
 		i, t.effects = len(t.effects), append(t.effects, effect{})
 		t.byKey[string(o.key)] = i
 	}
+	t.updated = t.updated || e.Op == event.Update
 	net, count := &t.effects[i], 1
 	if e.Op == event.Delete {
 		count = -1
@@ -143,7 +148,7 @@ func (o *Output) flush(ctx context.Context) error {
 		if err := o.send(ctx, t); err != nil {
 			return explain(err, t.Table, "write rows", "remove the cause there and run again; or lockstep resync")
 		}
-		t.effects, t.byKey = nil, nil
+		t.effects, t.byKey, t.updated = nil, nil, false
 	}
 	o.touched, o.buffered = o.touched[:0], 0
 	return nil
@@ -180,7 +185,36 @@ func (o *Output) send(ctx context.Context, t *table) error {
 	if len(whole) == 0 {
 		return nil
 	}
+	if !t.updated && len(whole) >= copyFrom && len(t.writes) > 0 {
+		// A copy that was resumed may bring a row that the stream has brought too.
+		if err := o.conn.Atomically(ctx, func() error { return o.copy(ctx, t, whole) }); !pg.Is(err, pg.UniqueViolation) {
+			return err
+		}
+	}
 	return o.execute(ctx, t.upsert(t.writes), t.writes, whole)
+}
+
+var copyEscaper = strings.NewReplacer(`\`, `\\`, "\t", `\t`, "\n", `\n`, "\r", `\r`)
+
+func (o *Output) copy(ctx context.Context, t *table, rows []change.Row) error {
+	var data bytes.Buffer
+	for _, row := range rows {
+		o.values = row.Values(o.values)
+		for _, i := range t.writes {
+			switch text := o.values[i].Bytes(); {
+			case o.values[i].Null():
+				data.WriteString(`\N`)
+			case bytes.ContainsAny(text, "\\\t\n\r"):
+				_, _ = copyEscaper.WriteString(&data, string(text))
+			default:
+				data.Write(text)
+			}
+			data.WriteByte('\t')
+		}
+		data.Bytes()[data.Len()-1] = '\n'
+	}
+	_, err := o.conn.PgConn().CopyFrom(ctx, &data, "COPY "+t.name.Quoted()+" ("+names(t.Table, t.writes)+") FROM STDIN")
+	return err
 }
 
 // execute runs a statement that takes an array of text for each column, and then the number of rows.
@@ -199,8 +233,5 @@ func (o *Output) execute(ctx context.Context, sql string, columns []int, rows []
 	}
 	params, types = append(params, binary.BigEndian.AppendUint32(nil, uint32(len(rows)))), append(types, pgtype.Int4OID)
 	_, err := o.conn.PgConn().ExecParams(ctx, sql, params, types, []int16{1}, nil).Close()
-	if err != nil && pg.ServerError(err) == nil && ctx.Err() == nil {
-		return fmt.Errorf("%w: %w", err, pg.ErrRetry)
-	}
 	return err
 }
