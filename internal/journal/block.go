@@ -109,7 +109,8 @@ type decoded struct {
 func (d *Decoder) Rows(block []byte, take func(*event.Event) error) error {
 	var e event.Event
 	for rest := block; len(rest) > 0; {
-		tag, n, ok := rest[0], [4]uint64{}, false
+		var ok bool
+		tag, n := rest[0], [4]uint64{}
 		if tag == tableTag {
 			if rest, ok = readNumbers(rest[1:], n[:2]); !ok || n[1] > uint64(len(rest)) || !d.learn(n[0], rest[:n[1]]) {
 				return errDamaged

@@ -11,7 +11,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/klauspost/compress/s2"
+	"github.com/klauspost/compress/snappy"
 )
 
 // Version is that of the records and of the entries.
@@ -40,13 +40,13 @@ type Header struct {
 
 // Record returns the value of a record that holds a piece of a block.
 func (h Header) Record(piece []byte) []byte {
-	value := make([]byte, 0, headerSize+s2.MaxEncodedLen(len(piece)))
+	value := make([]byte, 0, headerSize+snappy.MaxEncodedLen(len(piece)))
 	value = append(append(value, magic...), Version)
 	value = binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(value, h.Journal), uint64(h.Position))
 	if value = append(value, 0); h.More {
 		value[headerSize-1] = 1
 	}
-	packed := s2.Encode(value[headerSize:cap(value)], piece)
+	packed := snappy.Encode(value[headerSize:cap(value)], piece)
 	return bytes.Clone(value[:headerSize+len(packed)]) // it waits in the producer, which counts only its length
 }
 
@@ -64,12 +64,12 @@ func ReadHeader(value []byte) (Header, error) {
 
 // AppendPiece adds to a block what a record holds of it. The record's header has been read.
 func AppendPiece(block, value []byte) ([]byte, error) {
-	size, err := s2.DecodedLen(value[headerSize:])
+	size, err := snappy.DecodedLen(value[headerSize:])
 	if err != nil || size == 0 || size > MaxPiece {
 		return nil, errDamaged
 	}
 	block = append(block, make([]byte, size)...)
-	if _, err := s2.Decode(block[len(block)-size:], value[headerSize:]); err != nil {
+	if _, err := snappy.Decode(block[len(block)-size:], value[headerSize:]); err != nil {
 		return nil, errDamaged
 	}
 	return block, nil

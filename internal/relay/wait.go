@@ -31,7 +31,8 @@ func (r *Relay) wait(ctx context.Context, heedStop bool) error {
 	w := waiter{started: time.Now(), heedStop: heedStop}
 	for {
 		l, err := r.open(ctx)
-		for done := false; err == nil; err = pg.Sleep(ctx, min(10*time.Millisecond+time.Since(w.started)/50, 500*time.Millisecond)) {
+		for ; err == nil; err = pg.Sleep(ctx, min(10*time.Millisecond+time.Since(w.started)/50, 500*time.Millisecond)) {
+			var done bool
 			if done, err = w.check(ctx, l); done || err != nil {
 				break
 			}
