@@ -154,7 +154,7 @@ func (o *Output) Send(ctx context.Context, m debezium.Message) error {
 	if err != nil {
 		return o.Explain(err)
 	}
-	record := &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value, Headers: make([]kgo.RecordHeader, len(m.Headers))}
+	record := &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value, Timestamp: m.Time, Headers: make([]kgo.RecordHeader, len(m.Headers))}
 	size := len(m.Key) + len(m.Value) + overhead
 	for i, h := range m.Headers {
 		record.Headers[i], size = kgo.RecordHeader(h), size+len(h.Key)+len(h.Value)+4
