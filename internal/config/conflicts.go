@@ -86,10 +86,10 @@ func (c Conflicts) For(table *change.Table) Policy {
 	return c.Default()
 }
 
-// Takes reports whether the policy has a pattern that matches the table.
+// Takes reports whether the policy has a pattern that matches the table, as the source names it.
 func (p Policy) Takes(table *change.Table) bool {
 	matches := func(n change.Name) bool { return Match(p.Tables, n.Schema, n.Name) }
-	return p.Tables != "" && (matches(table.FullName()) || slices.ContainsFunc(table.Ancestors, matches))
+	return p.Tables != "" && (matches(table.Source().FullName()) || slices.ContainsFunc(table.Source().Ancestors, matches))
 }
 
 // Shares reports whether others may write to a table on the target.

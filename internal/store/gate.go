@@ -58,6 +58,10 @@ func SetGate(ctx context.Context, conn *pg.Conn, end *End, gate Gate) error {
 	})
 }
 
+// markEchoSQL keeps the rows that are loaded into one end of a pipeline that goes both ways from going back.
+const markEchoSQL = `IF pg_catalog.current_setting('lockstep.echo', true) OPERATOR(pg_catalog.<>) '' THEN
+	PERFORM pg_catalog.pg_logical_emit_message(true, '` + change.EchoPrefix + `', pg_catalog.current_setting('lockstep.echo')); END IF; `
+
 // set replaces the gate's functions. The caller has a transaction open.
 func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string) error {
 	xid, err := pg.Value[string](ctx, conn, "SELECT pg_current_xact_id()::text")
@@ -75,8 +79,12 @@ func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string
 			RAISE read_only_sql_transaction USING MESSAGE = %s, HINT = 'To repair something here by hand: SET lockstep.writer = on';
 			END IF;`, xid, pg.Literal(message))
 	}
+	body := markEchoSQL + refusal
+	if gate == Guarded { // a guard with an argument is on a table that others may write to
+		body = markEchoSQL + "IF TG_NARGS > 0 THEN RETURN NULL; END IF; " + refusal
+	}
 	err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
-		g.function("gate"), pg.Literal("BEGIN "+refusal+" RETURN NULL; END"), g.function("fence")))
+		g.function("gate"), pg.Literal("BEGIN "+body+" RETURN NULL; END"), g.function("fence")))
 	if err != nil || gate != Fenced {
 		return err
 	}
@@ -126,6 +134,9 @@ func (g gatepost) guard(ctx context.Context, conn *pg.Conn, tables []*change.Tab
 // Unguard opens the gate and removes its triggers.
 func Unguard(ctx context.Context, conn *pg.Conn, end *End) error {
 	if err := SetGate(ctx, conn, end, Open); err != nil {
+		return err
+	}
+	if err := Unwatch(ctx, conn, end.ID); err != nil {
 		return err
 	}
 	return gateOf(end.ID).unguard(ctx, conn)

@@ -24,6 +24,8 @@ var (
 	recorderSQL string
 	//go:embed target.sql
 	targetSQL string
+	//go:embed shared.sql
+	sharedSQL string
 	//go:embed sequences.sql
 	sequencesSQL string
 )
@@ -91,7 +93,7 @@ func install(ctx context.Context, conn *pg.Conn) error {
 		return err
 	}
 	functions := strings.NewReplacer("{{shape}}", pg.ShapeSQL, "{{tables}}", pg.TablesSQL, "{{need}}", NeedSQL,
-		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + recorderSQL + targetSQL)
+		"{{has_key}}", keySQL+"indisprimary)").Replace(sourceSQL + recorderSQL + targetSQL + sharedSQL)
 	return conn.Run(ctx, fmt.Sprintf("%s; %s; %s; INSERT INTO lockstep.format VALUES (%d)", Tables(), functions, sealSQL, Format))
 }
 
@@ -100,6 +102,11 @@ func Remove(ctx context.Context, conn *pg.Conn, id string) error {
 	return conn.Atomically(ctx, func() error {
 		err := conn.Run(ctx, fmt.Sprintf("%s; %s; DELETE FROM lockstep.pipeline WHERE id = %s; DROP FUNCTION IF EXISTS %s CASCADE",
 			installLock, forgetSQL(id), pg.Literal(id), gateOf(id).function("gate")))
+		for _, table := range []string{"whole", "written", "conflict", "conflict_count"} {
+			if err == nil {
+				err = conn.Run(ctx, "DELETE FROM lockstep."+table+" WHERE pipeline = $1", id)
+			}
+		}
 		if err != nil {
 			return err
 		}

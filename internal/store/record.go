@@ -21,6 +21,8 @@ type End struct {
 	PeerDatabase uint32           `json:"peer_database,string"`
 	PeerLabel    string           `json:"peer_label"`
 	Selection    config.Selection `json:"selection"`
+	Conflicts    config.Conflicts `json:"conflicts"`
+	EchoKey      string           `json:"echo_key"`
 	Limits
 	Gate     Gate      `json:"gate"`
 	Keeper   string    `json:"keeper"`
@@ -56,6 +58,7 @@ type Follower struct {
 	AsOf       *time.Time   `json:"as_of"`
 	Requested  change.LSN   `json:"requested"`
 	Polled     change.LSN   `json:"polled"`
+	Disputes   int64        `json:"disputes"`
 	Indexes    int          `json:"indexes"` // still to be built
 	Unready    int          `json:"unready"` // members
 }
@@ -99,10 +102,10 @@ func Create(ctx context.Context, conn *pg.Conn, end End) error {
 		if err := install(ctx, conn); err != nil {
 			return err
 		}
-		tag, err := conn.Exec(ctx, `INSERT INTO lockstep.pipeline (id, name, home, peer_system, peer_database, peer_label, selection, wal_budget, spool, spool_limit)
-			SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
+		tag, err := conn.Exec(ctx, `INSERT INTO lockstep.pipeline (id, name, home, peer_system, peer_database, peer_label, selection, wal_budget, spool, spool_limit, conflicts)
+			SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
 				WHERE id = $1 OR NOT $3 AND (name, home, peer_system, peer_database) = ($2, $3, $4, $5))`,
-			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, end.Selection, end.WALBudget, end.Spool, end.SpoolLimit)
+			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, end.Selection, end.WALBudget, end.Spool, end.SpoolLimit, end.Conflicts)
 		if err != nil || tag.RowsAffected() == 0 {
 			return err
 		}
@@ -158,11 +161,13 @@ type Member struct {
 	Kept   bool
 	Bytes  int64 // its size on the source when its copy began
 	Done   int64 // how much of that has been copied
+	Shared bool  // others may write to it
+	Twin   *Twin // set in a pipeline that goes both ways
 }
 
 // Members returns a pipeline's tables.
 func Members(ctx context.Context, conn *pg.Conn, id string) ([]Member, error) {
-	return pg.Rows[Member](ctx, conn, `SELECT shape, state, reason, kept, bytes, coalesce(done, 0)::bigint
+	return pg.Rows[Member](ctx, conn, `SELECT shape, state, reason, kept, bytes, coalesce(done, 0)::bigint, shared, twin
 		FROM lockstep.member LEFT JOIN (SELECT member AS id, sum(bytes) AS done FROM lockstep.chunk WHERE pipeline = $1 GROUP BY 1) c USING (id)
 		WHERE pipeline = $1 ORDER BY id`, id)
 }

@@ -5,3 +5,6 @@ CREATE TABLE lockstep.moved_sequence (
   value bigint NOT NULL, called boolean NOT NULL,    -- where it was put
   used bigint NOT NULL, used_called boolean NOT NULL -- how far the application had come; the rest is margin
 );
+
+-- As a source: the sequences whose step has been doubled, so that the target can draw the values in between.
+CREATE TABLE lockstep.interleaved (relation oid PRIMARY KEY, step bigint NOT NULL);

@@ -79,12 +79,17 @@ CREATE FUNCTION lockstep.fit(target oid, fresh boolean DEFAULT false) RETURNS vo
 DECLARE
   need text;
   publication pg_publication;
+  -- A conflict policy needs its old rows, and a pipeline that goes both ways needs to know what is written to it.
+  wanting lockstep.pipeline[] := ARRAY(SELECT p FROM lockstep.whole JOIN lockstep.pipeline p ON id = pipeline
+    WHERE relation = target OR relation = 0 AND 'lockstep_' || id IN (SELECT pubname FROM lockstep.publications(target)));
+  whole boolean := wanting <> '{}' AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = target AND attgenerated = 'v' AND NOT attisdropped);
 BEGIN
+  PERFORM lockstep.watch(id, target, true) FROM unnest(wanting) WHERE conflicts ? 'both_ways';
   IF NOT fresh AND EXISTS (SELECT FROM lockstep.identity, pg_class c WHERE relation = target AND c.oid = target
-             AND (relreplident <> 'f' OR was = 'd' AND {{has_key}})) THEN
+             AND (relreplident <> 'f' OR was = 'd' AND NOT whole AND {{has_key}})) THEN
     PERFORM lockstep.unfit(target); -- it has gained a key, or its owner has chosen another identity
   END IF;
-  SELECT {{need}} INTO need FROM pg_class c WHERE c.oid = target ORDER BY age(c.xmin) LIMIT 1;
+  SELECT CASE WHEN whole AND relreplident <> 'f' THEN 'full' ELSE {{need}} END INTO need FROM pg_class c WHERE c.oid = target ORDER BY age(c.xmin) LIMIT 1;
   IF need = 'full' THEN
     INSERT INTO lockstep.identity
     SELECT oid, relreplident, (SELECT indexrelid FROM pg_index WHERE indrelid = target AND indisreplident)

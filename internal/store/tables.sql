@@ -13,6 +13,8 @@ CREATE TABLE lockstep.pipeline (
   peer_database oid NOT NULL,
   peer_label text NOT NULL,
   selection jsonb NOT NULL,
+  conflicts jsonb NOT NULL DEFAULT '{}',
+  echo_key text NOT NULL DEFAULT gen_random_uuid(), -- marks what the pipeline writes here, if it goes both ways
   wal_budget bigint NOT NULL DEFAULT 0,
   spool text NOT NULL DEFAULT '',     -- a folder, on whichever machine has the pipeline
   spool_limit bigint NOT NULL DEFAULT 0,
@@ -32,6 +34,9 @@ CREATE TABLE lockstep.log (
 );
 CREATE TABLE lockstep.identity (relation oid PRIMARY KEY, was "char" NOT NULL, index oid);
 CREATE SEQUENCE lockstep.outer_count;
+
+-- As a source: the tables whose old rows a conflict policy needs in the stream. Zero stands for all of the pipeline's.
+CREATE TABLE lockstep.whole (pipeline text, relation oid, PRIMARY KEY (relation, pipeline));
 
 -- As a source: the state of a pipeline whose target can hold none. The empty key names the process that may write.
 CREATE TABLE lockstep.entry (owner text, key text, value bytea NOT NULL, PRIMARY KEY (owner, key));
@@ -64,7 +69,8 @@ CREATE TABLE lockstep.position (
   pipeline text PRIMARY KEY,
   lsn pg_lsn NOT NULL DEFAULT '0/0',
   epoch bigint NOT NULL DEFAULT 0,          -- rises whenever a process takes the pipeline over
-  as_of timestamptz                         -- the source's time at the position
+  as_of timestamptz,                        -- the source's time at the position
+  disputes bigint NOT NULL DEFAULT 0        -- how often this end has sent rows in dispute to the other
 ) WITH (fillfactor = 10);
 
 CREATE TABLE lockstep.member (
@@ -76,6 +82,8 @@ CREATE TABLE lockstep.member (
   kept boolean NOT NULL DEFAULT false,      -- the table was here before, and is used as it is
   bytes bigint NOT NULL DEFAULT 0,
   guard text NOT NULL DEFAULT '',           -- the version of its guard trigger's catalog row
+  shared boolean NOT NULL DEFAULT false,    -- the guard lets others write
+  twin jsonb,                               -- which table here it is, if this end may rename things too
   PRIMARY KEY (pipeline, id)
 );
 
@@ -113,3 +121,31 @@ CREATE TABLE lockstep.held (
 -- An event trigger of the user's that fires before Lockstep's runs its commands before the one that set it off has been
 -- recorded. Their records wait here until then.
 CREATE TABLE lockstep.postponed (id bigint PRIMARY KEY, tag text NOT NULL, body text NOT NULL);
+
+-- Keys that the application has written here, for as long as a change from the other end could conflict with that.
+CREATE TABLE lockstep.written (
+  pipeline text NOT NULL,
+  relation oid NOT NULL,
+  key bigint NOT NULL,                      -- a hash; zero for a TRUNCATE
+  xid bigint NOT NULL DEFAULT pg_current_xact_id()::text::bigint & 4294967295,
+  at timestamptz NOT NULL DEFAULT clock_timestamp(),
+  beaten boolean NOT NULL DEFAULT false     -- it has lost a conflict
+);
+CREATE INDEX ON lockstep.written (relation, key);
+CREATE INDEX ON lockstep.written (xid);
+ALTER TABLE lockstep.written REPLICA IDENTITY FULL;
+
+-- The latest conflicts. Each row is an object of its columns' text, or null where there was none.
+CREATE TABLE lockstep.conflict (
+  pipeline text, id bigint, at timestamptz NOT NULL,
+  table_name text NOT NULL, key text NOT NULL, kind text NOT NULL, policy text NOT NULL, outcome text NOT NULL,
+  base_row jsonb,                           -- what the other end had before its change
+  local_row jsonb, remote_row jsonb, result_row jsonb,
+  local_at timestamptz, remote_at timestamptz NOT NULL,
+  position pg_lsn NOT NULL,                 -- of the other end's commit
+  PRIMARY KEY (pipeline, id)
+);
+CREATE TABLE lockstep.conflict_count (
+  pipeline text, table_name text, kind text, outcome text, count bigint NOT NULL,
+  PRIMARY KEY (pipeline, table_name, kind, outcome)
+);

@@ -15,15 +15,15 @@ BEGIN
     AND (SELECT pronamespace = 'lockstep'::regnamespace FROM pg_proc WHERE oid = t.tgfoid);
 END $$;
 
--- Puts a pipeline's guard trigger on a table, and returns the version of its catalog row.
-CREATE FUNCTION lockstep.guard(id text, target regclass) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Puts a pipeline's guard trigger on a table, and returns the version of its catalog row. An argument opens it to others.
+CREATE FUNCTION lockstep.guard(id text, target regclass, shared boolean) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   name name := 'lockstep_' || id;
-  enabled "char" := (SELECT tgenabled FROM pg_trigger t WHERE tgrelid = target AND tgname = name AND lockstep.is_guard(t));
+  enabled "char" := (SELECT tgenabled FROM pg_trigger t WHERE tgrelid = target AND tgname = name AND lockstep.is_guard(t) AND tgnargs = shared::int);
 BEGIN
   IF enabled IS NULL THEN
-    EXECUTE format('CREATE OR REPLACE TRIGGER %I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION lockstep.%I()',
-      name, target, 'gate_' || id);
+    EXECUTE format('CREATE OR REPLACE TRIGGER %I BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s EXECUTE FUNCTION lockstep.%I(%s)',
+      name, target, 'gate_' || id, CASE WHEN shared THEN 'shared' END);
   END IF;
   IF enabled IS DISTINCT FROM 'A' THEN
     EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER %I', target, name);
@@ -89,6 +89,8 @@ DECLARE
   grantee text;
   changed bigint;
   writes bigint;
+  answer text;
+  patience text := current_setting('lock_timeout');
 BEGIN
   -- Its owner's code may have altered the function since it was made, though not in a read-only transaction, whose
   -- snapshot may also be older than the function.
@@ -115,7 +117,9 @@ BEGIN
   writes := lockstep.catalog_writes();
   EXECUTE format('SELECT %s($1, $2, $3)', sandbox) INTO changed USING statement, settings, arguments;
   -- Whatever the statement left in the session would act later, with the caller's privileges.
+  answer := CASE WHEN settings OPERATOR(pg_catalog.?) 'lockstep.answer' THEN pg_catalog.current_setting('lockstep.answer') END;
   RESET ALL;
+  PERFORM set_config('lock_timeout', patience, true), set_config('lockstep.answer', answer, true);
   IF NOT settings ? 'lockstep.ddl' AND lockstep.catalog_writes() <> writes THEN -- such as a trigger on a table that had no code
     RAISE insufficient_privilege USING MESSAGE = format('code of role %I changed the schema while rows were being written', who);
   END IF;
@@ -164,20 +168,24 @@ DECLARE
   replica boolean := current_setting('session_replication_role') = 'replica';
   firing "char"[] := CASE WHEN replica THEN '{A,R}' ELSE '{A,O}' END;
   leaf boolean := (SELECT relkind = 'r' FROM pg_class WHERE oid = target);
+  -- What the application relies on has to go on acting for it.
+  shared boolean := EXISTS (SELECT FROM pg_trigger t WHERE tgrelid = target AND tgnargs > 0 AND lockstep.is_guard(t));
   item record;
 BEGIN
   FOR item IN
     SELECT 'TRIGGER' AS kind, tgname AS name, tgenabled AS was FROM pg_trigger t
     WHERE leaf AND tgrelid = target AND tgenabled = ANY (firing) AND NOT lockstep.is_guard(t) AND (NOT tgisinternal OR tgfoid >= 16384)
+      AND tgfoid <> 'lockstep.note_write'::regproc
     UNION ALL SELECT 'RULE', rulename, ev_enabled FROM pg_rewrite WHERE leaf AND ev_class = target AND ev_enabled = ANY (firing)
   LOOP
     INSERT INTO lockstep.held (relation, kind, name, restore) VALUES (target, item.kind, item.name,
       format('ENABLE %s %s %I', CASE item.was WHEN 'A' THEN 'ALWAYS' WHEN 'R' THEN 'REPLICA' END, item.kind, item.name))
     ON CONFLICT DO NOTHING;
-    EXECUTE format('ALTER TABLE ONLY %s DISABLE %s %I', target, item.kind, item.name);
+    EXECUTE format('ALTER TABLE ONLY %s %s %s %I', target,
+      CASE WHEN shared AND replica AND item.was = 'A' THEN 'ENABLE' ELSE 'DISABLE' END, item.kind, item.name);
   END LOOP;
 
-  IF (SELECT relforcerowsecurity AND leaf FROM pg_class WHERE oid = target) THEN
+  IF (SELECT relforcerowsecurity AND leaf AND NOT shared FROM pg_class WHERE oid = target) THEN
     IF NOT (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user) OR lockstep.runs_code(target) THEN
       INSERT INTO lockstep.held (relation, kind, name, restore) VALUES (target, 'ROW SECURITY', '', 'FORCE ROW LEVEL SECURITY')
       ON CONFLICT DO NOTHING;
@@ -275,7 +283,7 @@ END $$;
 CREATE FUNCTION lockstep.follow(pipeline_id text, member_id oid, target regclass) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-  version text := lockstep.guard(pipeline_id, target);
+  version text := lockstep.guard(pipeline_id, target, EXISTS (SELECT FROM lockstep.member WHERE pipeline = pipeline_id AND id = member_id AND shared));
 BEGIN
   PERFORM lockstep.hold(target);
   UPDATE lockstep.member SET guard = version WHERE pipeline = pipeline_id AND id = member_id AND guard <> version;

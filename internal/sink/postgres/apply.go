@@ -32,7 +32,13 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 			return err
 		}
 	}
-	if err := s.applyRows(ctx, batch, s.wanted(batch)); err != nil {
+	var err error
+	if s.Conflicts.SharesAny() {
+		err = s.applyShared(ctx, batch)
+	} else {
+		err = s.applyRows(ctx, batch, s.wanted(batch))
+	}
+	if err != nil {
 		return err
 	}
 	if !batch.AsOf.IsZero() {
@@ -46,7 +52,9 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 				return err
 			}
 		}
-		s.writing = commit
+		if s.writing = commit; s.Conflicts.BothWays {
+			return s.followSchema(ctx, batch.Schema, batch.Transactions[len(batch.Transactions)-1])
+		}
 		return s.applySchema(ctx, batch.Schema, commit)
 	}
 	if batch.Partial {
@@ -83,8 +91,13 @@ func (s *Sink) applyRows(ctx context.Context, batch *change.Batch, changes []cha
 			end = len(changes)
 		}
 		s.writing = batch.Transactions[changes[end-1].Transaction].Commit
+		if end < len(changes) {
+			s.see(int(changes[end].Transaction))
+		} else {
+			s.see(int(changes[end-1].Transaction) + 1)
+		}
 		if truncating {
-			err = s.truncate(ctx, changes[:end])
+			err = s.truncate(ctx, batch, changes[:end])
 		} else {
 			err = s.write(ctx, batch, changes[:end])
 		}
@@ -103,6 +116,17 @@ func (s *Sink) write(ctx context.Context, batch *change.Batch, changes []change.
 	if err := s.prepare(ctx, changes, batch.Text); err != nil {
 		return err
 	}
+	if s.Conflicts.SharesAny() {
+		return s.writeShared(ctx, batch, changes)
+	}
+	if done, err := s.writeNet(ctx, changes); done {
+		return err
+	}
+	return s.writeInOrder(ctx, batch, changes)
+}
+
+// writeNet is not done if the target has refused the net effect, which is then undone.
+func (s *Sink) writeNet(ctx context.Context, changes []change.Change) (done bool, err error) {
 	defer s.folder.reset()
 	s.fold(changes)
 	for {
@@ -111,13 +135,16 @@ func (s *Sink) write(ctx context.Context, batch *change.Batch, changes []change.
 				f.subject = i
 				s.writer.write(f, t)
 			}
+			if s.Conflicts.SharesAny() {
+				s.writer.expectUnwritten(f, s.tables, changes)
+			}
 		})
 		if err == nil || pg.Transient(err) || s.flight.failed < 0 {
-			return err
+			return true, err
 		}
 		t := s.folder.touched[s.flight.failed]
-		if !pg.Is(err, pg.UniqueViolation, pg.ExclusionViolation) || t.net.retried {
-			return s.writeInOrder(ctx, batch, changes)
+		if !collided(err) || t.net.retried {
+			return false, err
 		}
 		t.swaps, t.net.retried = swapBatches, true
 	}
@@ -134,6 +161,7 @@ func (s *Sink) fold(changes []change.Change) {
 }
 
 func (s *Sink) writeInOrder(ctx context.Context, batch *change.Batch, changes []change.Change) error {
+	defer s.folder.reset()
 	err := s.attempt(ctx, func(f *flight) {
 		for i := 0; i < len(changes) && f.err == nil; i++ {
 			t := s.tables[changes[i].Layout]
@@ -216,7 +244,11 @@ func (s *Sink) begin(ctx context.Context) error {
 	return s.conn.Run(ctx, "BEGIN")
 }
 
-func (s *Sink) truncate(ctx context.Context, changes []change.Change) error {
+func (s *Sink) truncate(ctx context.Context, batch *change.Batch, changes []change.Change) error {
+	changes, err := s.truncateShared(ctx, batch, changes)
+	if len(changes) == 0 {
+		return err
+	}
 	tables := make([]*change.Table, len(changes))
 	for i, c := range changes {
 		tables[i] = c.Layout.Table
@@ -229,7 +261,7 @@ func (s *Sink) truncate(ctx context.Context, changes []change.Change) error {
 	if err := s.begin(ctx); err != nil {
 		return err
 	}
-	err := empty(ctx, s.conn, tables...)
+	err = empty(ctx, s.conn, tables...)
 	if err != nil && !pg.Transient(err) {
 		return &change.Stop{Table: tables[0].String(), Cause: "cannot truncate: " + pg.Explain(err),
 			Remedy: "remove the cause on the target and run again; or lockstep skip passes over the transaction"}

@@ -23,7 +23,7 @@ type haste struct {
 }
 
 func (s *Sink) mayHurry(batch *change.Batch, changes []change.Change) bool {
-	if !batch.More || batch.Awaited || batch.Schema != nil || len(changes) == 0 || len(s.indexer.pending) > 0 ||
+	if !batch.More || batch.Awaited || batch.Schema != nil || len(changes) == 0 || len(s.indexer.pending) > 0 || s.Conflicts.BothWays ||
 		s.haste.calm <= s.haste.caution || batch.Transactions[changes[0].Transaction].Commit <= s.haste.failed {
 		return false
 	}
@@ -44,7 +44,9 @@ func (s *Sink) hurry(ctx context.Context, batch *change.Batch, changes []change.
 		if !s.conn.InTransaction() {
 			f.command("BEGIN")
 		}
-		s.deferConstraints(f)
+		if s.deferConstraints(f); s.Conflicts.SharesAny() {
+			f.command(giveWay)
+		}
 	}
 	s.writing = batch.Transactions[changes[len(changes)-1].Transaction].Commit
 	s.haste.aloft, s.haste.reached = true, s.writing
@@ -55,6 +57,9 @@ func (s *Sink) hurry(ctx context.Context, batch *change.Batch, changes []change.
 			t.swaps = swapBatches
 		}
 		s.writer.write(f, t)
+	}
+	if s.Conflicts.SharesAny() {
+		s.writer.expectUnwritten(f, s.tables, changes)
 	}
 	if f.send(); f.err != nil {
 		return s.settle(ctx)
@@ -69,7 +74,7 @@ func (s *Sink) settle(ctx context.Context) error {
 	}
 	s.haste.aloft, s.flight.ctx = false, ctx
 	err := s.flight.land()
-	if err == nil || pg.Transient(err) {
+	if err == nil || pg.Transient(err) && !contended(err) {
 		return err
 	}
 	s.haste = haste{failed: s.haste.reached, caution: 2*s.haste.caution + 1}

@@ -31,6 +31,7 @@ type Options struct {
 	Limit     *rate.Limiter // on the bytes that are copied; nil for none
 	// AfterCopy brings over what is not in tables. It runs at the end of a Load that starts the stream.
 	AfterCopy func(context.Context, *pg.Snapshot) error
+	Sharing
 }
 
 // Sink is a change.Sink. It is not safe for concurrent use.
@@ -52,6 +53,10 @@ type Sink struct {
 	writing   change.LSN // the source transaction that last wrote in the open one
 	lastWrite atomic.Uint64
 
+	shareAt  change.LSN             // one past the position from which share has work to do; zero if it has none
+	examined map[*change.Table]bool // the shapes whose triggers it has seen to
+	peer     peer
+
 	tables  map[*change.Layout]*table
 	flight  flight
 	haste   haste
@@ -71,11 +76,10 @@ var applySettings = pg.Settings{"enable_seqscan": "off", "enable_bitmapscan": "o
 
 // Open connects to the target and makes sure that its tables are guarded.
 func Open(ctx context.Context, options Options) (*Sink, error) {
-	// Commits are made durable by Flush.
-	s := &Sink{Options: options, db: options.Lease.DB.With(pg.Settings{"synchronous_commit": "off"})}
+	s := &Sink{Options: options, db: options.Lease.DB.With(options.settings())}
 	replica := s.db.With(pg.Settings{"session_replication_role": "replica"})
 	var err error
-	if s.conn, err = replica.With(applySettings).Connect(ctx); err == nil {
+	if s.conn, err = replica.With(applySettings).With(options.limits()).Connect(ctx); err == nil {
 		s.db, s.replica = replica, true
 	} else if pg.Is(err, pg.InsufficientPrivilege) { // lockstep.hold then keeps triggers and foreign keys from acting
 		s.conn, err = s.db.With(applySettings).Connect(ctx)
@@ -118,21 +122,21 @@ func (s *Sink) compressRepairs(ctx context.Context) error {
 // reguard notes any guard that has been off since it was put on, and puts it back.
 func (s *Sink) reguard(ctx context.Context) error {
 	type lapsed struct {
-		ID       uint32
-		Table    string
+		ID uint32
+		change.Name
 		Tampered bool
 	}
-	tables, err := pg.Rows[lapsed](ctx, s.conn, `SELECT id, name::text, guard <> '' FROM lockstep.member,
-			to_regclass(format('%I.%I', shape ->> 'schema', shape ->> 'name')) name
-		WHERE pipeline = $1 AND shape ->> 'kind' <> 'm' AND name IS NOT NULL
-			AND guard IS DISTINCT FROM (SELECT xmin::text FROM pg_trigger WHERE tgrelid = name AND tgname = $2)`, s.ID, store.GuardName(s.ID))
+	tables, err := pg.Rows[lapsed](ctx, s.conn, `SELECT id, nspname, relname, guard <> '' FROM lockstep.member
+		JOIN pg_class c ON c.oid = coalesce((twin ->> 'id')::oid, to_regclass(format('%I.%I', shape ->> 'schema', shape ->> 'name')))
+		JOIN pg_namespace n ON n.oid = relnamespace WHERE pipeline = $1 AND shape ->> 'kind' <> 'm'
+			AND guard IS DISTINCT FROM (SELECT xmin::text FROM pg_trigger WHERE tgrelid = c.oid AND tgname = $2)`, s.ID, store.GuardName(s.ID))
 	for i := 0; i < len(tables) && err == nil; i++ {
 		if tables[i].Tampered {
-			slog.Warn("the guard was altered on the target, so others may have written to the table", "table", tables[i].Table, "check", "lockstep verify")
+			slog.Warn("the guard was altered on the target, so others may have written to the table", "table", tables[i].Name, "check", "lockstep verify")
 			err = store.Update(ctx, s.conn, s.ID, "unguarded = true")
 		}
 		if err == nil {
-			err = s.conn.Run(ctx, "SELECT lockstep.follow($1, $2, $3::text::regclass)", s.ID, tables[i].ID, tables[i].Table)
+			err = s.conn.Gently(ctx, tables[i].Name, fmt.Sprintf("SELECT lockstep.follow(%s, %d, %s)", pg.Literal(s.ID), tables[i].ID, pg.Literal(tables[i].Quoted())))
 		}
 	}
 	return err
@@ -171,7 +175,11 @@ func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
 	for _, skip := range skips {
 		s.skipped[skip] = true
 	}
+	s.examined, s.peer.outbox, s.peer.unfinished = map[*change.Table]bool{}, nil, false
 	s.countUnready()
+	if err := s.share(ctx); err != nil {
+		return state, err
+	}
 	s.indexer.resume(s, builds)
 	state.Position, state.Tables = s.position, store.TablesOf(members)
 	return state, nil
@@ -192,6 +200,7 @@ func (s *Sink) rollback(ctx context.Context) error {
 // forgetTables drops all that was prepared for the tables' shapes, and whatever users' code has left in the session.
 func (s *Sink) forgetTables(ctx context.Context) error {
 	s.tables = map[*change.Layout]*table{}
+	s.peer.layouts, s.peer.noted = map[*change.Layout]*change.Layout{}, map[string]*change.Layout{}
 	s.flight.forget()
 	return errors.Join(s.conn.DeallocateAll(ctx), s.conn.Run(ctx, "DISCARD TEMP"))
 }
@@ -208,8 +217,9 @@ func (s *Sink) LastWrite() change.LSN { return change.LSN(s.lastWrite.Load()) }
 // FinishIndexes returns once the indexes that are being built beside the stream are there.
 func (s *Sink) FinishIndexes(ctx context.Context) error { return s.indexer.finish(ctx) }
 
+// countUnready is called whenever the members have changed.
 func (s *Sink) countUnready() {
-	s.unready = 0
+	s.unready, s.shareAt = 0, 1
 	for _, member := range s.members {
 		if member.State != store.Ready {
 			s.unready++
@@ -242,6 +252,9 @@ func (s *Sink) commit(ctx context.Context, durably bool) error {
 	if !s.conn.InTransaction() {
 		f.command("BEGIN")
 	}
+	if s.Conflicts.SharesAny() {
+		f.command(waitAgain)
+	}
 	if durably { // as surely as the target's own transactions, and at least on its own disk
 		f.command("SET LOCAL synchronous_commit = on")
 	}
@@ -262,6 +275,9 @@ func (s *Sink) commit(ctx context.Context, durably bool) error {
 		s.lastWrite.Store(uint64(s.position))
 	}
 	s.stored, s.writing = s.position, 0
+	if err := s.share(ctx); err != nil {
+		return err
+	}
 	s.indexer.next()
 	return nil
 }
@@ -298,13 +314,16 @@ func (s *Sink) Invalidate(ctx context.Context, reason string, chosen func(*chang
 }
 
 func (s *Sink) invalidate(ctx context.Context, conn *pg.Conn, reason string, members ...*store.Member) error {
+	if err := s.mayOverwrite(reason, members...); err != nil {
+		return err
+	}
 	recopies := 0
 	for _, member := range members {
 		if member.State != store.Ready {
 			continue
 		}
 		member.State, member.Reason = store.Waiting, reason
-		s.unready++
+		s.unready, s.shareAt = s.unready+1, 1
 		if reason != "" {
 			recopies++
 			slog.Info("the table will be reconciled", "table", member.Table, "because", reason)

@@ -26,6 +26,9 @@ const (
 	// deleteByImage is for tables with no key: one pass finds as many copies of each row as are to go.
 	deleteByImage
 	showKey
+	// These are for tables that others write to.
+	findWritten
+	examineRows
 )
 
 // variant identifies a table's statement.
@@ -34,6 +37,8 @@ type variant struct {
 	rekeyed bool
 	// marked has a 1 for each field that is unchanged in some row, or for deleteByImage that can narrow the search.
 	marked string
+	// same has a 1 for each field that no row changes, where old rows are sent whole.
+	same string
 }
 
 func (v variant) marks(field int) bool { return v.marked != "" && v.marked[field] == '1' }
@@ -49,8 +54,13 @@ func (t *table) parameters(v variant) (old, new []int, mask bool) {
 		if !v.rekeyed {
 			new = t.values
 		}
+	case examineRows:
+		return t.writes, t.writes, false
 	default:
 		old = t.identity()
+	}
+	if t.shared != nil && (v.verb == updateRows || v.verb == moveRows || v.verb == deleteRows) {
+		old, new = t.writes, slices.DeleteFunc(slices.Clone(new), func(i int) bool { return v.same[i] == '1' })
 	}
 	return old, new, mask || len(old)+len(new) == 0
 }
@@ -59,17 +69,24 @@ func (t *table) statement(f *flight, v variant) *statement {
 	if st := t.statements[v]; st != nil {
 		return st
 	}
-	q := query{table: t, variant: v, wrapped: t.RunsCode && v.verb != showKey}
-	sql := q.sql()
+	q := query{table: t, variant: v, wrapped: t.RunsCode && !v.onlyKeys()}
+	t.statements[v] = q.statement(f, q.sql())
+	return t.statements[v]
+}
+
+// onlyKeys reports whether the statement prints keys, and leaves the table alone.
+func (v variant) onlyKeys() bool { return v.verb == showKey || v.verb == findWritten }
+
+func (q *query) statement(f *flight, sql string) *statement {
 	if q.wrapped {
 		arguments := make([]string, len(q.types))
 		for i := range arguments {
 			arguments[i] = fmt.Sprintf("$%d::text", i+1)
 		}
-		sql = t.runAs(t.layout.Table, sql, "ARRAY["+strings.Join(arguments, ", ")+"]")
+		sql = q.runAs(q.layout.Table, sql, "ARRAY["+strings.Join(arguments, ", ")+"]")
 	}
 	st := f.newStatement(sql, q.types)
-	st.selects, t.statements[v] = q.wrapped, st
+	st.selects = q.wrapped
 	return st
 }
 
@@ -104,8 +121,12 @@ func (q *query) sql() string {
 		return fmt.Sprintf("DELETE FROM ONLY %s t USING %s WHERE %s", name, sent, q.match())
 	case deleteByImage:
 		return q.deleteByImage(name, sent)
+	case findWritten:
+		return q.findWritten(sent)
+	case examineRows:
+		return q.examine(name, sent)
 	default:
-		return fmt.Sprintf("SELECT left(ROW(%s)::text, 200) FROM %s", list(q.identity(), ", ", func(i int) string { return fmt.Sprintf("s.k%d", i) }), sent)
+		return fmt.Sprintf("SELECT left(%s, 200) FROM %s", q.keyText(), sent)
 	}
 }
 
@@ -140,7 +161,7 @@ func (q *query) sent() string {
 		if n < len(old) {
 			q.arrays[i], alias = array, 'k'
 		}
-		if q.text && q.verb != showKey || !q.text && q.fields[i].ArrayID == 0 {
+		if q.text && !q.onlyKeys() || !q.text && q.fields[i].ArrayID == 0 {
 			cast = "::" + q.fields[i].Base
 		}
 		columns = append(columns, fmt.Sprintf("pg_catalog.unnest(%s)%s AS %c%d", array, cast, alias, i))
@@ -162,13 +183,17 @@ func (q *query) value(i int) string {
 // match joins t to s. A planner that believes the table to be tiny would scan it once for every row sent, and keep that
 // plan as the table grew. Written with ANY, the condition can be met only by probing the index.
 func (q *query) match() string {
-	return list(q.key, " AND ", func(i int) string {
+	match := list(q.key, " AND ", func(i int) string {
 		f := q.fields[i]
 		if q.access == byBTree && f.ArrayID != 0 && i == q.leading {
 			return fmt.Sprintf("t.%s %s ANY (ARRAY[s.k%d])", f.quoted, f.equals, i)
 		}
 		return fmt.Sprintf("t.%s %s s.k%d", f.quoted, f.equals, i)
 	})
+	if q.shared != nil && q.verb != examineRows && len(q.values) > 0 {
+		match += " AND " + q.unchanged()
+	}
+	return match
 }
 
 // move keeps the values of the target's own columns too. The sort holds the inserts back until every delete is done.

@@ -25,6 +25,7 @@ type table struct {
 	swaps      int
 	statements map[variant]*statement
 	net        netEffect
+	shared     *sharedTable // nil unless others write to it
 }
 
 type field struct {
@@ -67,6 +68,9 @@ func (s *Sink) prepare(ctx context.Context, changes []change.Change, text bool) 
 			return change.ErrNeedText
 		}
 		s.tables[layouts[i]], err = s.newTable(ctx, layouts[i], descriptions[i], text)
+		if err == nil && s.shared(shapes[i].ID) {
+			err = s.compare(ctx, s.tables[layouts[i]])
+		}
 	}
 	return err
 }
@@ -74,6 +78,10 @@ func (s *Sink) prepare(ctx context.Context, changes []change.Change, text bool) 
 func (s *Sink) newTable(ctx context.Context, layout *change.Layout, d *description, text bool) (*table, error) {
 	t := &table{description: d, layout: layout, text: text, statements: map[variant]*statement{}}
 	for i, f := range layout.Fields {
+		if f.Name == "" { // see localLayout
+			t.fields = append(t.fields, field{column: &column{}})
+			continue
+		}
 		c := d.column(f.Name)
 		if c == nil {
 			return nil, missingColumn(layout.Table, f.Name, "...")

@@ -24,6 +24,7 @@ const (
 type writer struct {
 	arrays   [][]byte
 	values   []change.Value
+	others   []change.Value
 	marked   []byte
 	copyData []byte
 }
@@ -96,6 +97,9 @@ func (w *writer) update(f *flight, t *table, updates []effect) {
 	}
 	if bytes.IndexByte(w.marked, '1') >= 0 {
 		v.marked = string(w.marked)
+	}
+	if t.shared != nil {
+		v.same = w.untouched(t, updates)
 	}
 	step := t.step(updates)
 	_, sets, _ := t.parameters(v)

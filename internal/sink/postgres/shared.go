@@ -1,0 +1,238 @@
+package postgres
+
+// How a batch is applied to a target that others write to. It first goes the usual way, with every update and delete
+// also holding the row against what the source had before. Only if that fails are the rows examined; see examine.go.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"lockstep/internal/change"
+	"lockstep/internal/config"
+	"lockstep/internal/pg"
+)
+
+// giveWay bounds how long a batch waits for a row that the application has locked. That is well below deadlock_timeout, so
+// that where each waits for the other, it is the batch that gives way.
+const giveWay = "SET LOCAL lock_timeout = '100ms'"
+
+// waitAgain comes before the position is written, which only Lockstep locks.
+const waitAgain = "SET LOCAL lock_timeout = 0"
+
+// errOvertaken means that the application wrote a row between two statements of a batch.
+var errOvertaken = fmt.Errorf("the application has written the same rows meanwhile: %w", pg.ErrRetry)
+
+// applyShared is applyRows, as often as the application gets in the way.
+func (s *Sink) applyShared(ctx context.Context, batch *change.Batch) error {
+	arrived := len(batch.Changes) > 0 || s.peer.unfinished
+	s.peer.unfinished = arrived && batch.Partial
+	changes := s.wanted(batch)
+	if s.mayHurry(batch, changes) {
+		return s.hurry(ctx, batch, changes)
+	}
+	if err := s.settle(ctx); err != nil {
+		return err
+	}
+	nested, writing := s.conn.InTransaction(), s.writing
+	if !arrived && len(batch.Notes) == 0 {
+		if nested { // in a long transaction of the source's; see limits
+			return s.conn.Run(ctx, "SELECT")
+		}
+		return nil
+	}
+	begin, undo := "BEGIN", "ROLLBACK"
+	if nested {
+		begin, undo = "SAVEPOINT batch", "ROLLBACK TO batch; RELEASE batch"
+	}
+	for attempt := 1; ; attempt++ {
+		err := s.conn.Run(ctx, begin+"; "+giveWay)
+		if err == nil && s.Conflicts.BothWays {
+			err = s.exchange(ctx, batch, changes, arrived)
+		} else if err == nil {
+			err = s.applyRows(ctx, batch, changes)
+		}
+		if err == nil && nested {
+			err = s.conn.Run(ctx, "RELEASE batch")
+		}
+		if err == nil {
+			return s.sendNotes(ctx)
+		}
+		if !contended(err) && (pg.Transient(err) || errors.Is(err, change.ErrNeedText) || !s.Conflicts.BothWays) {
+			return err
+		}
+		s.writing, s.peer.outbox = writing, nil
+		if undoErr := errors.Join(s.conn.Run(ctx, undo), s.forgetTables(ctx)); undoErr != nil {
+			return undoErr
+		}
+		if again, askErr := s.worthRepeating(ctx, contended(err), nested); !again {
+			return errors.Join(err, askErr)
+		}
+		if attempt == 10 {
+			slog.Warn("waiting for rows that the application has locked", "on", s.db.Role)
+		}
+		if err := pg.Sleep(ctx, rand.N(min(time.Duration(attempt*attempt)*5*time.Millisecond, 2*time.Second))); err != nil {
+			return err
+		}
+	}
+}
+
+const deadlock = "40P01"
+
+// contended reports whether the application got in the way.
+func contended(err error) bool {
+	return errors.Is(err, errOvertaken) || pg.Is(err, pg.LockNotAvailable, deadlock)
+}
+
+// worthRepeating says whether a batch that has been undone could succeed as things stand.
+func (s *Sink) worthRepeating(ctx context.Context, contended, nested bool) (bool, error) {
+	switch {
+	case !contended:
+		return s.noticeLocalDDL(ctx)
+	case nested: // unless the application is waiting for what earlier batches of the transaction have locked
+		return pg.Value[bool](ctx, s.conn, "SELECT NOT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))")
+	}
+	return true, nil
+}
+
+func (s *Sink) policyOf(table *change.Table) config.Policy {
+	if member := s.members[table.ID]; member != nil {
+		table = member.Table
+	}
+	return s.Conflicts.For(table)
+}
+
+// compare makes a shared table's statements hold each row against its old version.
+func (s *Sink) compare(ctx context.Context, t *table) error {
+	table := t.layout.Table
+	if !t.layout.Full {
+		return &change.Stop{Table: table.String(), Cause: "the source no longer sends the table's old rows, so conflicts would go unseen",
+			Remedy: "give it REPLICA IDENTITY FULL there, which a virtual column rules out; then " + s.resyncRemedy(table.String())}
+	}
+	var key []string
+	var relation uint32
+	if err := s.conn.QueryRow(ctx, "SELECT id::oid, lockstep.key_of(id) FROM to_regclass($1) id", table.Quoted()).Scan(&relation, &key); err != nil {
+		return err
+	}
+	watched := s.watches(table) && key != nil
+	t.Indexes = slices.DeleteFunc(slices.Clone(t.Indexes), func(x index) bool {
+		return watched && !slices.Equal(x.Columns, key) || slices.ContainsFunc(x.Columns, func(name string) bool { return t.column(name).Generated })
+	})
+	t.key, t.access = nil, byScan
+	t.chooseIndex()
+	if watched && t.key == nil {
+		return &change.Stop{Table: table.String(), Cause: "the table's key here has a column that the other end does not send", Remedy: "give it the same key on both ends"}
+	}
+	t.values = slices.DeleteFunc(slices.Clone(t.writes), func(i int) bool { return slices.Contains(t.key, i) })
+	t.shared = &sharedTable{policy: s.policyOf(table), relation: relation, watched: watched, pipeline: s.ID}
+	return nil
+}
+
+// sharedTable is what is known of a table that others write to.
+type sharedTable struct {
+	policy   config.Policy
+	pipeline string
+	relation uint32
+	watched  bool
+	referee  *referee // made at the first conflict
+}
+
+// writeShared is write for changes to tables of which some are shared.
+func (s *Sink) writeShared(ctx context.Context, batch *change.Batch, changes []change.Change) error {
+	if done, err := s.writeNet(ctx, changes); done {
+		return err
+	}
+	var order []*table
+	byTable := map[*table][]change.Change{}
+	for _, c := range changes {
+		t := s.tables[c.Layout]
+		if byTable[t] == nil {
+			order = append(order, t)
+		}
+		byTable[t] = append(byTable[t], c)
+	}
+	for _, t := range order {
+		var done bool
+		var err error
+		if len(order) > 1 {
+			done, err = s.writeNet(ctx, byTable[t])
+		}
+		switch {
+		case done:
+		case t.shared == nil:
+			err = s.writeInOrder(ctx, batch, byTable[t])
+		case t.key == nil:
+			err = s.writeKeyless(ctx, batch, t, byTable[t])
+		default:
+			err = s.resolve(ctx, t, s.stepsOf(batch, t, byTable[t]))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// expectUnwritten adds statements that fail the flight if the application has written any key that the changes name.
+// Comparing rows cannot tell that of one which was put back as it was, or came and went. They come after the writes,
+// whose locks have by then waited for the application's.
+func (w *writer) expectUnwritten(f *flight, tables map[*change.Layout]*table, changes []change.Change) {
+	keys := map[*table][]effect{}
+	for _, c := range changes {
+		t := tables[c.Layout]
+		if t.shared == nil || !t.shared.watched {
+			continue
+		}
+		if c.Old != nil {
+			keys[t] = append(keys[t], effect{old: c.Old})
+		}
+		if c.New != nil && (c.Old == nil || !w.sameKey(t, c.Old, c.New)) {
+			keys[t] = append(keys[t], effect{old: c.New})
+		}
+	}
+	for t, effects := range keys {
+		v := variant{verb: findWritten}
+		f.execute(t.statement(f, v), 0, w.encode(t, v, effects)...)
+	}
+}
+
+func (w *writer) sameKey(t *table, old, new change.Row) bool {
+	w.values, w.others = new.Values(w.values), old.Values(w.others)
+	return !slices.ContainsFunc(t.key, func(i int) bool { return !w.values[i].Unchanged() && string(w.values[i]) != string(w.others[i]) })
+}
+
+// untouched marks the fields that none of the updates changes. They need be neither sent again nor written.
+func (w *writer) untouched(t *table, updates []effect) string {
+	same := slices.Repeat([]byte{'1'}, len(t.fields))
+	for _, e := range updates {
+		w.values, w.others = e.new.Values(w.values), e.old.Values(w.others)
+		for i, value := range w.values {
+			if same[i] == '1' && string(value) != string(w.others[i]) {
+				same[i] = '0'
+			}
+		}
+	}
+	return string(same)
+}
+
+// unchanged is the condition that t holds the very bytes of the old row in s.
+func (q *query) unchanged() string {
+	there := list(q.values, ", ", func(i int) string { return "t." + q.fields[i].quoted + "::" + q.fields[i].Base })
+	return fmt.Sprintf("pg_catalog.record_image_eq(ROW(%s), ROW(%s))", there, list(q.values, ", ", func(i int) string { return fmt.Sprintf("s.k%d", i) }))
+}
+
+// keyText prints the key in s as lockstep.note_write does.
+func (q *query) keyText() string {
+	return "ROW(" + list(q.identity(), ", ", func(i int) string { return fmt.Sprintf("s.k%d", i) }) + ")::pg_catalog.text"
+}
+
+// findWritten looks at no key while the application leaves the table alone.
+func (q *query) findWritten(sent string) string {
+	written := fmt.Sprintf("SELECT FROM lockstep.written WHERE relation = %d AND pipeline = %s AND NOT beaten", q.shared.relation, pg.Literal(q.shared.pipeline))
+	return fmt.Sprintf("SELECT 0 WHERE CASE WHEN EXISTS (%[1]s) THEN EXISTS (%[1]s AND key = ANY (ARRAY(SELECT %s FROM %s) || 0::bigint)) END",
+		written, hashOf(q.keyText()), sent)
+}
