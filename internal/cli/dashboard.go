@@ -114,8 +114,17 @@ func (f *feeder) readStatus(ctx context.Context) {
 
 func viewOf(s pair.Status) server.View {
 	view := server.View{Title: s.Name, Ready: s.Ready && s.Phase == pair.PhaseStreaming && s.Outage == nil, Verified: s.VerifiedAt, Recopies: s.Recopies}
-	view.Streams = []server.Stream{{Name: s.Name, Kind: "Lockstep", From: s.From, To: s.To, State: s.Phase, Position: uint64(s.Position),
-		LagBytes: s.LagBytes, LagSeconds: s.LagSeconds, Retained: s.Retained, Budget: s.Budget}}
+	for _, way := range waysOf(s) {
+		view.Streams = append(view.Streams, server.Stream{Name: way.Name, Kind: "Lockstep", From: way.From, To: way.To, State: way.Phase,
+			Position: uint64(way.Position), LagBytes: way.LagBytes, LagSeconds: way.LagSeconds, Retained: way.Retained, Budget: way.Budget})
+		for _, c := range way.Conflicts.Counts {
+			view.ConflictCounts = append(view.ConflictCounts, server.ConflictCount{On: way.To, Table: c.Table, Kind: c.Kind, Outcome: c.Outcome, Count: c.Count})
+		}
+		for _, c := range way.Conflicts.Latest { // without the rows, which the dashboard's readers may have no right to
+			view.Conflicts = append(view.Conflicts, server.Conflict{At: c.At, On: way.To, Table: c.Table, Key: c.Key, Kind: c.Kind, Outcome: outcomes[c.Outcome]})
+		}
+	}
+	slices.SortStableFunc(view.Conflicts, func(a, b server.Conflict) int { return b.At.Compare(a.At) })
 	for _, t := range s.Tables {
 		table := server.Table{Name: t.Name, State: t.State, Bytes: t.Bytes, Copied: 1}
 		if t.Copied < t.Bytes {

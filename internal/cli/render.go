@@ -54,14 +54,39 @@ func printReport(report pair.Report, command string) {
 	}
 }
 
+var outcomes = map[string]string{"remote": "took the remote row", "local": "kept the local row", "merged": "merged"}
+
+// waysOf returns the status of each direction.
+func waysOf(s pair.Status) []pair.Status {
+	if s.Back == nil {
+		return []pair.Status{s}
+	}
+	return []pair.Status{s, *s.Back}
+}
+
 func printStatus(s pair.Status) {
 	out := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	line := func(label, value string) { _, _ = fmt.Fprintf(out, "%s\t%s\n", label, plain(value)) }
-	line("Pipeline", fmt.Sprintf("%s: %s -> %s", s.Name, s.From, s.To))
+	line("Pipeline", fmt.Sprintf("%s: %s %s %s", s.Name, s.From, map[bool]string{false: "->", true: "<->"}[s.Back != nil], s.To))
 	line("Phase", s.Phase)
 	if s.Phase != pair.PhaseFinished {
 		line("Lag", s.Lag())
 		line("WAL", fmt.Sprint(s.WAL))
+	}
+	if s.Back != nil {
+		line("Lag back", s.Back.Lag())
+		line("WAL back", fmt.Sprint(s.Back.WAL))
+	}
+	if len(s.Policies) > 0 {
+		line("On conflict", strings.Join(s.Policies, ", "))
+	}
+	for _, way := range waysOf(s) {
+		if way.Conflicts.Total > 0 || len(s.Policies) > 0 {
+			line("Conflicts", fmt.Sprintf("%d on %s", way.Conflicts.Total, way.To))
+		}
+		for _, c := range way.Conflicts.Latest[:min(len(way.Conflicts.Latest), 5)] {
+			line("", fmt.Sprintf("%s %s %s: %s, %s", c.At.Local().Format(time.DateTime), c.Table, c.Key, c.Kind, outcomes[c.Outcome]))
+		}
 	}
 	if s.Position != 0 {
 		line("Position", s.Position.String())
@@ -145,7 +170,9 @@ func printDifferences(tables []pair.TableDifference, what string) {
 	}
 }
 
-func ahead(p sequence.Pair) bool { return p.Obstacle() == nil && p.Source.Lead(*p.Target) >= 0 }
+func ahead(p sequence.Pair) bool {
+	return p.Obstacle() == nil && (p.Source.Lead(*p.Target) >= 0 || !p.Collides())
+}
 
 // printSequences answers no if any sequence would repeat a value on the target.
 func printSequences(pairs []sequence.Pair, asJSON bool) error {
@@ -167,6 +194,8 @@ func printSequences(pairs []sequence.Pair, asJSON bool) error {
 			target, verdict = strconv.FormatInt(p.Target.Last, 10), fmt.Sprintf("ahead by %d", l.Lead)
 			if !l.Safe {
 				verdict = "behind"
+			} else if !p.Collides() {
+				verdict = "interleaved"
 			} else if lead == 0 {
 				verdict = "level"
 			}

@@ -73,7 +73,9 @@ func (e *engine) proveContinuity(ctx context.Context) error {
 		return err
 	}
 	doubt := ""
-	if f.Unguarded {
+	if e.conflicts().SharesAny() && f.Copied {
+		doubt = "others write to the " + e.to.db.Role + ", and a reconcile would undo that"
+	} else if f.Unguarded {
 		doubt = "a guard on the target has been off, so it may hold writes of its own"
 	} else if e.from.end.Gate != store.Open {
 		doubt = "the source has been fenced by a cutover"

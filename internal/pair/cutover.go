@@ -66,6 +66,12 @@ func (p *Pair) trySwitch(ctx context.Context, options SwitchOptions, confirm Con
 		wanted, options.Reverse = l.home, true
 	}
 	switch {
+	case l.conflicts().BothWays:
+		return nil, &change.Stop{Cause: "the pipeline goes both ways, so both ends already take writes",
+			Remedy: "to retire one end: stop writing to it, lockstep wait, then lockstep drop"}
+	case l.conflicts().SharesAny() && options.Reverse && !options.Back:
+		return nil, &change.Stop{Cause: "others have written to the target, so the old source lacks rows that changes flowing back would need",
+			Remedy: "leave out --reverse"}
 	case l.finished() && options.Back:
 		return nil, &change.Stop{Cause: "the cutover was made without --reverse, so the old source lacks whatever has been written since",
 			Remedy: "lockstep drop --unfence opens it all the same; or set up a pipeline the other way with lockstep resync"}
@@ -151,7 +157,7 @@ func (c *cutover) verifyFirst(ctx context.Context) error {
 		return nil
 	}
 	slog.Info("verifying")
-	result, err := c.verify(ctx, VerifyOptions{Progress: c.Progress, schemaOnly: !c.needsVerify()})
+	result, err := c.verifyGuarded(ctx, VerifyOptions{Progress: c.Progress, schemaOnly: !c.needsVerify()})
 	if err != nil {
 		return err
 	}
@@ -287,7 +293,12 @@ func (c *cutover) guardLeader(ctx context.Context) error {
 
 // syncOutsideStream brings over sequences and large objects.
 func (c *cutover) syncOutsideStream(ctx context.Context, final bool) error {
-	e := c.engine
+	e, shared := c.engine, c.conflicts().SharesAny()
+	if shared {
+		if err := e.spareLargeObjects(ctx); err != nil {
+			return err
+		}
+	}
 	return c.from.write(ctx, func(leader *pg.Conn) error {
 		if err := leader.Run(ctx, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"); err != nil {
 			return err
@@ -295,13 +306,13 @@ func (c *cutover) syncOutsideStream(ctx context.Context, final bool) error {
 		if err := errors.Join(e.objects.Sync(ctx, leader, c.to.conn), leader.Run(ctx, "ROLLBACK")); err != nil {
 			return err
 		}
-		if final {
+		if final && !shared { // which may set back a sequence that others have drawn from
 			return persist(ctx, func() error { return e.sequences.Finish(ctx, leader, c.to.conn) })
 		}
 		if err := schema.CopyClustering(ctx, leader, c.to.conn); err != nil {
 			return err
 		}
-		return persist(ctx, func() error { return e.sequences.Sync(ctx, leader, c.to.conn) })
+		return persist(ctx, func() error { return c.keepSequences(ctx, &e.sequences) })
 	})
 }
 

@@ -24,12 +24,17 @@ func (c *cutover) turn(ctx context.Context) error {
 	if !c.Reverse {
 		return c.from.write(ctx, func(conn *pg.Conn) error { return c.unturn(ctx, conn) })
 	}
-	back := c.back()
-	members, err := c.members(ctx)
+	return c.followBack(ctx, nil)
+}
+
+// followBack makes the leader follow the other end from now on. Both ways, tie gives each member its twin.
+func (l *link) followBack(ctx context.Context, tie func(*store.Member)) error {
+	back := l.back()
+	members, err := l.members(ctx)
 	if err != nil {
 		return err
 	}
-	tables, err := back.Tables(ctx, c.to.conn)
+	tables, err := back.Tables(ctx, l.to.conn)
 	if err != nil {
 		return err
 	}
@@ -40,7 +45,7 @@ func (c *cutover) turn(ctx context.Context) error {
 			turned = append(turned, &store.Member{Table: table, State: store.Ready, Kept: m.Kept, Bytes: m.Bytes})
 		}
 	}
-	seen, err := pg.Values[int64](ctx, c.to.conn, "SELECT id FROM lockstep.log")
+	seen, err := pg.Values[int64](ctx, l.to.conn, "SELECT id FROM lockstep.log")
 	if err != nil {
 		return err
 	}
@@ -48,24 +53,33 @@ func (c *cutover) turn(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	position, err := back.Mark(ctx, c.to.conn)
+	position, err := back.Mark(ctx, l.to.conn)
 	if err != nil {
 		return err
 	}
-	conn := c.from.conn
+	conn := l.from.conn
 	return conn.Atomically(ctx, func() error {
 		// The way back must not be lost in a crash, whatever the role's own setting.
 		if err := conn.Run(ctx, "SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off'"); err != nil {
 			return err
 		}
 		follower := store.Follower{Turn: back.Turn, Copied: true, Position: position, System: history.System, Timeline: history.Timeline}
-		if err := store.Follow(ctx, conn, c.id(), follower); err != nil {
+		if err := store.Follow(ctx, conn, l.id(), follower); err != nil {
 			return err
 		}
-		if err := conn.Run(ctx, "INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), ''", c.id(), seen); err != nil {
+		if err := conn.Run(ctx, "INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), ''", l.id(), seen); err != nil {
 			return err
 		}
-		return store.SaveMembers(ctx, conn, c.id(), turned...)
+		if err := store.SaveMembers(ctx, conn, l.id(), turned...); err != nil || tie == nil {
+			return err
+		}
+		for _, m := range turned {
+			tie(m)
+		}
+		if err := store.SaveTwins(ctx, conn, l.id(), turned...); err != nil {
+			return err
+		}
+		return store.MarkShared(ctx, conn, l.id(), l.conflicts(), turned)
 	})
 }
 
@@ -99,7 +113,7 @@ func (l *link) settle(ctx context.Context, atHome bool) error {
 			Cause:  fmt.Sprintf("%s takes writes now, but something got past the fence on %s and wrote to %s", leader.db.Label, old.db.Label, some(strays)),
 			Remedy: "lockstep verify names the rows; carry them over by hand, and stop whatever wrote them"}
 	}
-	if invalid := store.Validate(ctx, leader.conn); invalid != nil {
+	if invalid := errors.Join(store.Validate(ctx, leader.conn), store.Unwatch(ctx, leader.conn, id)); invalid != nil {
 		return errors.Join(err, invalid)
 	}
 	return errors.Join(err, store.Update(ctx, leader.conn, id, "settled = true"))

@@ -127,7 +127,7 @@ func (r *runner) once(ctx context.Context) error {
 	if errors.Is(err, ErrNoPipeline) {
 		return l.whyGone(ctx)
 	}
-	if ctx.Err() == nil && !errors.Is(err, errCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
+	if _, noted := errors.AsType[errBack](err); !noted && ctx.Err() == nil && !errors.Is(err, errCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
 		l.noteTrouble(err)
 	}
 	return err
@@ -168,7 +168,7 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		slog.Info("running", "from", l.from.db.Label, "to", l.to.db.Label, "position", l.follower().Position)
 		r.complaint, r.position = "", l.follower().Position
 		r.spoolAlone(whole, l)
-		return e.keepUp(ctx)
+		return e.keepUpBoth(ctx)
 	})
 	err := group.Wait()
 	if errors.Is(err, errCaughtUp) {
@@ -183,9 +183,13 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 // keepUp runs the pipeline, and the upkeep beside it.
 func (e *engine) keepUp(ctx context.Context) error {
 	e.Errands = make(chan func(context.Context) error, 1)
+	upkeep := newUpkeep(e)
+	if e.limits().Spool != "" {
+		e.Pressed = upkeep.low.Load
+	}
 	tasks, tasksCtx := errgroup.WithContext(ctx)
 	tasks.Go(func() error { return e.Run(tasksCtx) })
-	tasks.Go(func() error { return newUpkeep(e).run(tasksCtx) })
+	tasks.Go(func() error { return upkeep.run(tasksCtx) })
 	tasks.Go(func() error { return e.source.SweepOtherHosts(tasksCtx) })
 	err := tasks.Wait()
 	if ctx.Err() != nil {
@@ -218,11 +222,8 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 	if err := l.read(ctx); err != nil || l.away.end != nil { // a twin of this process was quicker
 		return err
 	}
-	if obstacles := report.Of(Obstacle); len(obstacles) > 0 {
-		return Obstacles(obstacles)
-	}
-	for _, finding := range report.Of(Warning) {
-		slog.Warn(finding.Text, "advice", finding.Remedy)
+	if err := report.heed(); err != nil {
+		return err
 	}
 	chosen, _, err := l.wanted()
 	if err != nil {
@@ -230,7 +231,7 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 	}
 	slog.Info("creating the schema lockstep on the target")
 	err = store.Create(ctx, l.away.conn, store.End{ID: store.NewID(), Name: l.Name, PeerSystem: l.home.System, PeerDatabase: l.home.Database,
-		PeerLabel: l.home.db.Label, Selection: chosen, Limits: l.limits(), Follower: &store.Follower{Adopt: adopt}})
+		PeerLabel: l.home.db.Label, Selection: chosen, Conflicts: l.Conflicts, Limits: l.limits(), Follower: &store.Follower{Adopt: adopt}})
 	if err != nil {
 		return err
 	}
@@ -254,7 +255,7 @@ func (l *link) adoptSettings(ctx context.Context) error {
 			}
 		}
 	}
-	return nil
+	return l.adoptConflicts(ctx)
 }
 
 // Obstacles is the error of a command that has changed nothing because of them.

@@ -24,7 +24,7 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 		if l.to.end != nil && l.finished() {
 			return nil, errFinished
 		}
-		if err := persist(ctx, func() error { return syncer.Sync(ctx, l.from.conn, l.to.conn) }); err != nil {
+		if err := persist(ctx, func() error { return l.keepSequences(ctx, &syncer) }); err != nil {
 			return nil, err
 		}
 	}
@@ -41,7 +41,7 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 // syncSequences keeps the margins, and asks for a Load to create any new sequence that no recorded command will.
 func (u *upkeep) syncSequences(ctx context.Context) error {
 	l, e := u.link, u.engine
-	if err := e.sequences.Sync(ctx, l.from.conn, l.to.conn); err != nil && !errors.Is(err, change.ErrMoved) {
+	if err := l.keepSequences(ctx, &e.sequences); err != nil && !errors.Is(err, change.ErrMoved) {
 		return err
 	}
 	if u.busy.Load() || !e.sequences.Newcomers() {

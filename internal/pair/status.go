@@ -32,7 +32,10 @@ type Status struct {
 	LastError  string        `json:"last_error,omitempty"`
 	ErrorAt    *time.Time    `json:"last_error_at,omitempty"`
 	Notes      []string      `json:"notes,omitempty"`
-	Outage     error         `json:"-"` // why the leading end cannot be read
+	Policies   []string      `json:"on_conflict,omitempty"`
+	Conflicts  Conflicts     `json:"conflicts"`
+	Back       *Status       `json:"back,omitempty"` // the stream from the target to the source, in a pipeline that goes both ways
+	Outage     error         `json:"-"`              // why the leading end cannot be read
 }
 
 // TableStatus is how one table stands.
@@ -59,7 +62,7 @@ func (l *link) phase(running bool) string {
 	switch f := l.follower(); {
 	case f.Finished:
 		return PhaseFinished
-	case l.from.end != nil && l.from.end.Gate != store.Open:
+	case l.from.end != nil && l.from.end.Gate != store.Open && !l.backward:
 		return PhaseCuttingOver
 	case f.Stop != nil:
 		return PhaseStopped
@@ -125,6 +128,18 @@ func (m *Monitor) Status(ctx context.Context) (status Status, err error) {
 	if status.WAL, err = l.wal(ctx); err != nil || l.finished() {
 		return status, err
 	}
+	if l.goesBack() {
+		back, err := l.turned().targetStatus(ctx)
+		if err == nil {
+			back.WAL, err = l.turned().wal(ctx)
+		}
+		if err != nil {
+			return status, err
+		}
+		if status.Back = &back; status.Stop == nil && back.Stop != nil {
+			status.Phase, status.Stop = PhaseStopped, back.Stop
+		}
+	}
 	records, err := source.Records(ctx, l.from.conn)
 	if !records && l.follower().Copied {
 		status.Notes = append(status.Notes, notFollowed)
@@ -149,6 +164,9 @@ func (l *link) targetStatus(ctx context.Context) (Status, error) {
 	}
 	if f.Unguarded {
 		status.Notes = append(status.Notes, "a guard on the target has been off; lockstep verify shows whether anything was written")
+	}
+	if err := l.conflictStatus(ctx, &status); err != nil {
+		return status, err
 	}
 	members, err := l.members(ctx)
 	if err != nil {

@@ -34,12 +34,13 @@ type upkeep struct {
 	busy    atomic.Bool
 	members []store.Member
 	version string // of the members
+	vetted  string // the version that tendConflicts has seen
 
 	suspects            []uint32 // tables that had drifted
 	suspectedAt         change.LSN
 	witnessed           change.LSN
 	position            change.LSN
-	low                 bool // the WAL budget was
+	low                 atomic.Bool // the WAL budget was
 	moved               time.Time
 	polled, told, prune time.Time
 }
@@ -52,6 +53,7 @@ func newUpkeep(e *engine) *upkeep {
 func (u *upkeep) run(ctx context.Context) (err error) {
 	u.link, err = u.engine.open(ctx)
 	defer u.link.close()
+	u.link.backward = u.engine.backward
 	for pause := upkeepEvery / 4; err == nil; {
 		if err = pg.Sleep(ctx, pause); err == nil {
 			started := time.Now()
@@ -73,12 +75,16 @@ func (u *upkeep) round(ctx context.Context) error {
 	if err := u.watchWAL(ctx); err != nil || l.follower().Position == 0 {
 		return err
 	}
-	for _, step := range []func(context.Context) error{l.checkSeal, u.witnessWrites, u.followPromotion, u.readMembers, u.watchTables, u.pruneLogs} {
+	steps := []func(context.Context) error{l.checkSeal, u.witnessWrites, u.pruneLogs}
+	if !l.backward { // nothing is ever loaded into the source
+		steps = append(steps, u.followPromotion, u.readMembers, u.tendConflicts, u.watchTables, u.syncSequences)
+	}
+	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			return err
 		}
 	}
-	return u.syncSequences(ctx)
+	return nil
 }
 
 func (u *upkeep) watchWAL(ctx context.Context) error {
@@ -93,15 +99,15 @@ func (u *upkeep) watchWAL(ctx context.Context) error {
 	if wal.Low() && l.limits().Spool != "" && time.Since(u.moved) > stalledAfter {
 		return fmt.Errorf("the target takes nothing and the WAL budget is running out: %w", errStalled)
 	}
-	if time.Since(u.told) >= reportEvery || wal.Low() && !u.low {
+	if time.Since(u.told) >= reportEvery || wal.Low() && !u.low.Load() {
 		level := slog.LevelInfo
 		if wal.Low() {
 			level = slog.LevelWarn
 		}
-		slog.Log(ctx, level, l.phase(true), "lag", wal.Lag(), "wal", wal.String())
+		slog.Log(ctx, level, l.phase(true)+map[bool]string{true: " back"}[l.backward], "lag", wal.Lag(), "wal", wal.String())
 		u.told = time.Now()
 	}
-	u.low = wal.Low()
+	u.low.Store(wal.Low())
 	return nil
 }
 
@@ -220,6 +226,9 @@ func (u *upkeep) pruneLogs(ctx context.Context) error {
 	}
 	u.prune = time.Now()
 	if err := l.from.write(ctx, func(conn *pg.Conn) error { return source.Prune(ctx, conn) }); err != nil {
+		return err
+	}
+	if err := store.PruneConflicts(ctx, l.to.conn, l.id()); err != nil {
 		return err
 	}
 	return l.to.conn.Run(ctx, "DELETE FROM lockstep.history WHERE pipeline = $1 AND at < now() - interval '60 days'", l.id())

@@ -30,6 +30,8 @@ type waiter struct {
 	drifted  []uint32
 	looked   bool   // drifted has been filled in
 	holdup   string // what it is waiting for
+	legs     int    // both ways: how many times a direction has caught up
+	disputes *int64 // and the count of them when this round began
 }
 
 func (p *Pair) wait(ctx context.Context, heedStop bool) error {
@@ -54,7 +56,7 @@ func (p *Pair) wait(ctx context.Context, heedStop bool) error {
 
 func (w *waiter) watch(ctx context.Context, l *link) error {
 	for {
-		holdup, err := w.check(ctx, l)
+		holdup, err := w.checkBoth(ctx, l)
 		if err != nil || holdup == "" {
 			return err
 		}
@@ -137,6 +139,9 @@ func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if l.backward { // which brings nothing but its stream
+		return l.unopened(ctx, members)
+	}
 	tables := store.TablesOf(members)
 	drifted, err := l.stream().Drift(ctx, l.from.conn, tables)
 	if err != nil {
@@ -153,7 +158,7 @@ func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 		return "tables that cannot be streamed have yet to be compared",
 			l.to.conn.Run(ctx, "UPDATE lockstep.follower SET requested = $2::text::pg_lsn WHERE pipeline = $1 AND requested < $2::text::pg_lsn", l.id(), w.marker.String())
 	}
-	return "", nil
+	return l.unopened(ctx, members)
 }
 
 // caughtUp lets a `run` that is up do the catching up, so that a command need not take the pipeline for long.

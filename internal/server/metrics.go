@@ -25,6 +25,7 @@ var (
 	copiedMetric    = describe("copied_bytes", "How much of the tables has been copied.")
 	copyMetric      = describe("copy_size_bytes", "The size of the tables when their copy began.")
 	recopiesMetric  = describe("recopies_total", "Times that a table has had to be copied or reconciled again.")
+	conflictsMetric = describe("conflicts_total", "Changes that met one made on the end that they were applied to.", "target", "table", "kind", "outcome")
 	sequencesMetric = describe("sequences_behind", "Sequences that would repeat a value on the target.")
 	verifiedMetric  = describe("last_verify_timestamp_seconds", "When a verify last found the two ends equal.")
 	findingsMetric  = describe("findings", "Findings of each severity.", "severity")
@@ -67,6 +68,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge(copyMetric, size)
 	gauge(copiedMetric, copied(view))
 	out <- prometheus.MustNewConstMetric(recopiesMetric, prometheus.CounterValue, float64(view.Recopies))
+	for _, c := range view.ConflictCounts {
+		out <- prometheus.MustNewConstMetric(conflictsMetric, prometheus.CounterValue, float64(c.Count), c.On, c.Table, c.Kind, c.Outcome)
+	}
 	gauge(sequencesMetric, count(view.Sequences, func(s Sequence) bool { return !s.Safe }))
 	if view.Verified != nil {
 		gauge(verifiedMetric, float64(view.Verified.Unix()))

@@ -14,14 +14,16 @@ type View struct {
 	Title string `json:"title"`
 	// Ready means that the target shows only states that the source had and is being kept up to date, or for a
 	// diagnosis that nothing is critical.
-	Ready         bool             `json:"ready"`
-	Streams       []Stream         `json:"streams"`
-	Tables        []Table          `json:"tables"`
-	Sequences     []Sequence       `json:"sequences"`
-	SchemaChanges []SchemaChange   `json:"schema_changes"`
-	Verified      *time.Time       `json:"verified_at"`
-	Recopies      int              `json:"recopies"`
-	Findings      []health.Finding `json:"findings"`
+	Ready          bool             `json:"ready"`
+	Streams        []Stream         `json:"streams"`
+	Tables         []Table          `json:"tables"`
+	Sequences      []Sequence       `json:"sequences"`
+	SchemaChanges  []SchemaChange   `json:"schema_changes"`
+	Conflicts      []Conflict       `json:"conflicts"` // the latest
+	ConflictCounts []ConflictCount  `json:"conflict_counts"`
+	Verified       *time.Time       `json:"verified_at"`
+	Recopies       int              `json:"recopies"`
+	Findings       []health.Finding `json:"findings"`
 }
 
 // Stream is one flow of changes, through one slot.
@@ -58,6 +60,25 @@ type Sequence struct {
 type SchemaChange struct {
 	At        time.Time `json:"at"`
 	Statement string    `json:"statement"`
+}
+
+// Conflict is a change that met another, on the end that it was applied to.
+type Conflict struct {
+	At      time.Time `json:"at"`
+	On      string    `json:"on"`
+	Table   string    `json:"table"`
+	Key     string    `json:"key"`
+	Kind    string    `json:"kind"`
+	Outcome string    `json:"outcome"`
+}
+
+// ConflictCount is how many conflicts of one sort there have ever been.
+type ConflictCount struct {
+	On      string `json:"on"`
+	Table   string `json:"table"`
+	Kind    string `json:"kind"`
+	Outcome string `json:"outcome"`
+	Count   int64  `json:"count"`
 }
 
 // Unreachable is the finding for a look that failed.

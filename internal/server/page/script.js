@@ -8,9 +8,11 @@
 /** @typedef {{name: string, state: string, bytes: number, copied: number}} Table */
 /** @typedef {{name: string, source: string, target: string, safe: boolean}} Sequence */
 /** @typedef {{at: string, statement: string}} SchemaChange */
+/** @typedef {{at: string, on: string, table: string, key: string, kind: string, outcome: string}} Conflict */
 /**
  * @typedef {{title: string, ready: boolean, streams: ?Stream[], findings: ?Finding[], tables: ?Table[], table_count: number,
- *   sequences: ?Sequence[], sequence_count: number, schema_changes: ?SchemaChange[], verified_at: ?string, history: ?Sample[]}} View
+ *   sequences: ?Sequence[], sequence_count: number, schema_changes: ?SchemaChange[], verified_at: ?string,
+ *   conflicts: ?Conflict[], conflict_counts: ?{count: number}[], history: ?Sample[]}} View
  */
 
 /** @type {(id: string) => HTMLElement} */
@@ -101,6 +103,11 @@ const sequence = (s) => element("div", "row",
 /** @type {(c: SchemaChange) => HTMLElement} */
 const schemaChange = (c) => element("div", "", element("div", "dim", new Date(c.at).toLocaleString()), element("code", "", c.statement));
 
+/** @type {(c: Conflict) => HTMLElement} */
+const conflict = (c) => element("div", "row",
+  element("span", "", `${c.table} ${c.key}: ${c.kind.replace("_", " ")}, ${c.outcome}`),
+  element("span", "dim", `on ${c.on} · ${new Date(c.at).toLocaleString()}`));
+
 /** @type {(text: string, className: string) => void} */
 function readiness(text, className) {
   Object.assign(byId("readiness"), { textContent: text, className: `badge ${className}` });
@@ -115,6 +122,9 @@ function show(view) {
   list("tables", view.tables, table, "None.");
   list("sequences", view.sequences, sequence, "None.");
   list("schema-changes", view.schema_changes, schemaChange, "None yet.");
+  list("conflicts", view.conflicts, conflict, "None lately.");
+  byId("conflict-section").hidden = !view.conflict_counts;
+  byId("conflict-count").textContent = view.conflict_counts?.reduce((sum, c) => sum + c.count, 0) ?? "";
   byId("table-count").textContent = view.table_count || "";
   byId("sequence-count").textContent = view.sequence_count || "";
   byId("verified").textContent = view.verified_at ? `verified equal ${new Date(view.verified_at).toLocaleString()}` : "not verified";
