@@ -18,6 +18,7 @@ import (
 var (
 	selecting = slices.Concat(config.SelectionFlags, []string{"map-role", "subscribers-ready"})
 	copying   = []string{"workers", "copy-rate", "wal-budget", "spool", "spool-limit"}
+	sharing   = []string{"on-conflict", "both-ways", "interleave-sequences"}
 	serving   = []string{"listen", "tls-cert", "tls-key", "alert-webhook"}
 )
 
@@ -38,7 +39,7 @@ func checkCommand() *cobra.Command {
 			printReport(report, "run")
 		}
 		return answer(len(report.Of(pair.Obstacle)) == 0, err)
-	}, slices.Concat(selecting, copying, sending)...)
+	}, slices.Concat(selecting, copying, sharing, sending)...)
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
@@ -71,7 +72,7 @@ It can be killed at any moment and started again anywhere. A second run of the s
 		defer stopServing()
 		defer showProgress(ctx, p)()
 		return driverOf(p).Run(ctx, until != "")
-	}, slices.Concat(selecting, copying, sending, serving)...)
+	}, slices.Concat(selecting, copying, sharing, sending, serving)...)
 	cmd.Flags().StringVar(&until, "until", "", "with `caught-up`, exit once wait would return")
 	_ = cmd.RegisterFlagCompletionFunc("until", cobra.FixedCompletions([]string{"caught-up"}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
@@ -235,7 +236,7 @@ With no pipeline yet, it sets one up that adopts the rows which the target has, 
 		}
 		fmt.Println("The target is level with the source.")
 		return nil
-	}, slices.Concat(selecting, copying, []string{"property"})...)
+	}, slices.Concat(selecting, copying, sharing, []string{"property"})...)
 	confirm = asks(cmd)
 	return cmd
 }

@@ -43,6 +43,7 @@ func (s *stream) handle(ctx context.Context, data []byte) (err error) {
 		}
 	case tagMessage:
 		s.batch.Awaited = s.batch.Awaited || string(m.prefix) == markerPrefix
+		s.noticeEcho()
 		if s.request.Events {
 			s.logicalMessage()
 		}
@@ -127,7 +128,7 @@ func (s *stream) layout(id uint32) *change.Layout {
 }
 
 func (s *stream) add(c change.Change) {
-	if !s.repeated() {
+	if !s.repeated() && !s.current.Echo {
 		c.Transaction, c.LSN = int32(len(s.batch.Transactions)-1), s.lsn
 		s.batch.Changes = append(s.batch.Changes, c)
 	}
