@@ -38,14 +38,12 @@ const (
 var (
 	ownNames = []string{"_op", "_lsn", "_seq", "_copy", "_time", "_missing", "_bounds"}
 	ownNodes = []parquet.Node{
-		parquet.String(), rising(parquet.Int(64)), rising(parquet.Int(64)), rising(parquet.Int(64)), rising(parquet.Timestamp(parquet.Microsecond)),
+		parquet.String(), parquet.Int(64), parquet.Int(64), parquet.Int(64), parquet.Timestamp(parquet.Microsecond),
 		listOf(parquet.String()), parquet.Optional(parquet.JSON()),
 	}
 	// A table's column with such a name gets one more underscore.
 	likeOwn = regexp.MustCompile(`(?i)^_+(op|lsn|seq|copy|time|missing|bounds)$`)
 )
-
-func rising(node parquet.Node) parquet.Node { return parquet.Encoded(node, &parquet.DeltaBinaryPacked) }
 
 func listOf(node parquet.Node) parquet.Node {
 	return parquet.Optional(parquet.List(parquet.Optional(node)))
@@ -86,7 +84,9 @@ type file struct {
 func (t *Target) newFile(table *event.Table) (_ *file, err error) {
 	f, group := &file{table: table}, parquet.Group{}
 	options := []parquet.WriterOption{
-		parquet.Compression(t.codec), parquet.DataPageVersion(1), parquet.DataPageStatistics(false), parquet.DefaultEncodingFor(parquet.ByteArray, &parquet.Plain),
+		parquet.Compression(t.codec), parquet.DataPageVersion(1), parquet.DataPageStatistics(false),
+		parquet.DefaultEncodingFor(parquet.ByteArray, &parquet.Plain), parquet.DefaultEncodingFor(parquet.Int32, &parquet.DeltaBinaryPacked),
+		parquet.DefaultEncodingFor(parquet.Int64, &parquet.DeltaBinaryPacked),
 		parquet.PageBufferSize(int(min(pageBytes/int64(len(table.Columns)+len(ownNames)), 256<<10, t.size/16))),
 		parquet.KeyValueMetadata("lockstep.format", fmt.Sprint(format)),
 	}
