@@ -26,6 +26,9 @@ func pipelineOf(command string, settings config.Config) (*pair.Pair, error) {
 		}
 		return pair.New(settings)
 	}
+	if settings.Conflicts.Given() {
+		return nil, errors.New("--on-conflict, --both-ways and --interleave-sequences need a PostgreSQL target")
+	}
 	if !slices.Contains([]string{"check", "run", "wait", "status", "resync", "drop"}, command) {
 		return nil, fmt.Errorf("%s needs a PostgreSQL target", command)
 	}
