@@ -117,7 +117,7 @@ func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 	}
 	checks := []func(context.Context) error{
 		c.readTables, c.selected, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
-		c.targetPrivileges, c.encodings, c.prerequisites, c.extensions, c.roles, c.targetTables, c.largeObjects,
+		c.targetPrivileges, c.encodings, c.prerequisites, c.extensions, c.roles, c.targetTables, c.largeObjects, c.policies,
 	}
 	for _, check := range checks {
 		if err := check(ctx); err != nil {

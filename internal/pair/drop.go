@@ -49,6 +49,9 @@ func (p *Pair) Drop(ctx context.Context, unfence bool, confirm Confirm) (left []
 		defer lease.Release()
 		ctx = leased
 	}
+	if err := l.separateSequences(ctx); err != nil {
+		return nil, err
+	}
 	for _, s := range []*side{l.from, l.to} { // the slot first, since it is what costs
 		for _, end := range ends[s] {
 			if err := l.dropEnd(ctx, s, end, l.staysFenced(end) && !unfence); err != nil {

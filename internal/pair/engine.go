@@ -92,6 +92,9 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 		return nil, err
 	}
 	options := sink.Options{ID: l.id(), Lease: lease, Source: l.from.db, Selection: selection, Workers: l.Workers, AfterCopy: e.afterCopy}
+	if options.Sharing, err = e.sharing(ctx); err != nil {
+		return nil, err
+	}
 	if l.CopyRate > 0 {
 		options.Limit = rate.NewLimiter(rate.Limit(l.CopyRate), int(min(max(l.CopyRate/20, 1), 1<<20)))
 	}
@@ -157,7 +160,7 @@ func (l *link) enlistSource(ctx context.Context) error {
 // clearLeftovers unpublishes the target, if a cutover that was killed has left it with a slot that nothing reads.
 func (e *engine) clearLeftovers(ctx context.Context) error {
 	back := e.sourceOf(e.to, e.id(), 0)
-	if published, err := back.Published(ctx, e.to.conn); !published {
+	if published, err := back.Published(ctx, e.to.conn); !published || e.conflicts().BothWays {
 		return err
 	}
 	return back.Unpublish(ctx)

@@ -45,6 +45,9 @@ func (p *Pair) Resync(ctx context.Context, confirm Confirm) error {
 	}
 	defer e.close()
 	if err = e.invalidate(ctx, "resync was asked for", chosen); err == nil {
+		err = e.closeBack(ctx)
+	}
+	if err == nil {
 		err = e.Level(ctx)
 	}
 	if err != nil {
@@ -67,6 +70,9 @@ func (l *link) planResync(ctx context.Context) (plan []string, chosen func(*chan
 		return nil, nil, errFinished
 	}
 	if err := l.unedited(); err != nil {
+		return nil, nil, err
+	}
+	if plan, err = l.planOverwrite(); err != nil {
 		return nil, nil, err
 	}
 	members, err := l.members(ctx)

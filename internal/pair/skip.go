@@ -15,6 +15,7 @@ func (p *Pair) Skip(ctx context.Context, confirm Confirm) error {
 		return err
 	}
 	defer l.close()
+	l = l.stoppedWay()
 	stop := l.follower().Stop
 	switch {
 	case stop == nil:

@@ -59,7 +59,7 @@ func (p *Pair) Verify(ctx context.Context, options VerifyOptions) (*Verification
 		return nil, err
 	}
 	defer l.close()
-	return l.verify(ctx, options)
+	return l.verifyShared(ctx, options)
 }
 
 func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification, error) {
@@ -315,8 +315,12 @@ func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*chang
 	comparison := reconcile.Comparison{Source: at.source, Target: at.target, Workers: v.Workers, Progress: v.Progress}
 	err = comparison.Run(ctx, pairs, func(d reconcile.Difference) (err error) {
 		difference := TableDifference{Table: d.Source.String(), AtLeast: d.Incomplete, id: d.Source.ID}
+		unsent := false
 		if !d.Moved && !d.Equal() {
 			difference.Rows, difference.Count, err = comparison.Explain(ctx, d, rowsShown)
+			if err == nil {
+				unsent, err = v.onlyUnsent(ctx, at, comparison, d)
+			}
 			if err == nil {
 				d.Moved, err = at.typesMoved(ctx)
 			}
@@ -325,7 +329,7 @@ func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*chang
 		case d.Moved || errors.Is(err, change.ErrMoved):
 			moved[d.Source.ID] = true
 			return nil
-		case !d.Equal():
+		case !d.Equal() && !unsent:
 			result.Differences = append(result.Differences, difference)
 		}
 		result.Tables, result.Rows = result.Tables+1, result.Rows+d.Rows
