@@ -128,13 +128,14 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 	if err := e.claim(ctx); err != nil {
 		return err
 	}
-	if r.Connector != nil && r.Connector.CopyAlways && !r.started && e.state.Position != 0 {
+	again := r.Connector != nil && r.Connector.CopyAlways && !r.started && e.state.Position != 0
+	if err := e.prepare(ctx, e.settings.OnGap == "resend"); err != nil {
+		return err
+	}
+	if again { // only now, since the publication may have gained tables
 		if err := e.resend(ctx, func(*change.Table) bool { return true }, "snapshot.mode is always"); err != nil {
 			return err
 		}
-	}
-	if err := e.prepare(ctx, e.settings.OnGap == "resend"); err != nil {
-		return err
 	}
 	r.started, r.revised = true, true
 	slog.Info("running", "pipeline", r.Name, "from", r.source.Label, "to", e.out.Label(), "position", e.state.Position)
