@@ -27,9 +27,13 @@ type pacer struct {
 	behind   bool
 	size     int // a moving average of the messages'
 	messages int // since the last transaction began
-	late     int // transactions' messages since it fell behind
-	// backlog is set while the stream is well behind with transactions of small messages.
-	backlog atomic.Bool
+
+	// A sample runs from a commit to the first one that is longAfter messages later.
+	sampled               int
+	sampleLSN, sampleTime int64
+	// backlogRate is the bytes a second at which the source wrote the WAL that is being read, while that is a backlog of
+	// transactions of small messages. Otherwise it is zero.
+	backlogRate atomic.Int64
 }
 
 // observe takes the body of a frame of WAL data.
@@ -38,15 +42,25 @@ func (p *pacer) observe(body []byte) {
 	p.size += (len(message) - p.size) / 16
 	if p.messages++; message[0] == tagBegin && len(message) >= 17 { // both times are by the server's clock
 		sent, committed := binary.BigEndian.Uint64(body[17:]), binary.BigEndian.Uint64(message[9:])
-		if p.late += p.messages; !p.behind {
-			p.late = 0
-		}
-		p.behind, p.messages = int64(sent-committed) > behindAfter.Microseconds(), 0
-		p.backlog.Store(p.late > longAfter && p.size < largeMessage)
+		p.behind = int64(sent-committed) > behindAfter.Microseconds()
+		p.sample(int64(binary.BigEndian.Uint64(message[1:])), int64(committed))
+		p.messages = 0
 	}
 	if (p.behind || p.messages > longAfter) && p.size < largeMessage {
 		p.conn.Pace(pause)
 	} else {
 		p.conn.Pace(0)
 	}
+}
+
+func (p *pacer) sample(lsn, microseconds int64) {
+	switch p.sampled += p.messages; {
+	case !p.behind || p.size >= largeMessage || p.sampleLSN == 0:
+		p.backlogRate.Store(0)
+	case p.sampled > longAfter:
+		p.backlogRate.Store(1 + (lsn-p.sampleLSN)*1e6/max(microseconds-p.sampleTime, 1))
+	default:
+		return
+	}
+	p.sampled, p.sampleLSN, p.sampleTime = 0, lsn, microseconds
 }

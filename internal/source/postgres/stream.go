@@ -122,12 +122,12 @@ func (s *stream) connect(ctx context.Context) error {
 
 // weighWindows leaves the wire for windows, if it is between transactions in a backlog that they would read faster.
 func (s *stream) weighWindows(ctx context.Context) {
-	if s.wire == nil || !s.wire.pacer.backlog.Load() || s.open || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
+	if s.wire == nil || s.wire.pacer.backlogRate.Load() == 0 || s.open || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
 		return
 	}
 	s.weighed = time.Now()
 	slot, err := s.wire.canary.readSlot(ctx, s.source)
-	if err != nil || slot == nil || !slot.worthWindows(s.position) {
+	if err != nil || slot == nil || !slot.worthWindows(s.position, s.wire.pacer.backlogRate.Load()) {
 		return
 	}
 	if s.windows, err = s.source.openWindows(ctx, s.position, s.text); err != nil {

@@ -27,6 +27,7 @@ const (
 	minBacklog = 16 << 20
 	minWindow  = 48 << 20
 	maxWindow  = 256 << 20
+	maxAgain   = 2 * maxWindow
 	// windowAhead lets the source decode the next window while the sink is busy with the end of this one.
 	windowAhead = 48 << 20
 	// A window with fewer messages than this held other tables' WAL, or a part of one large transaction.
@@ -68,9 +69,11 @@ type windows struct {
 }
 
 // worthWindows reports whether the backlog after a position is long enough, beside the WAL that would be read again.
-func (s *Slot) worthWindows(position change.LSN) bool {
-	again := position.Since(s.Restart)
-	return s.WALEnd.Since(position) >= max(minBacklog, 2*again) && again <= maxWindow
+// That grows until the next restart point, so it depends on the rate at which the backlog was written.
+func (s *Slot) worthWindows(position change.LSN, rate int64) bool {
+	const restartSeconds = 15
+	again, left := position.Since(s.Restart), s.WALEnd.Since(position)
+	return left >= max(minBacklog, 2*again) && min(again+left, max(again, rate*restartSeconds)) <= maxAgain
 }
 
 // openWindows starts reading from a position. It leaves any stream of the slot undisturbed.
@@ -124,7 +127,7 @@ func (w *windows) plan(ctx context.Context, conn *pg.Conn) (change.LSN, error) {
 	slot, err := pg.Value[Slot](ctx, conn, `SELECT to_jsonb(s) || jsonb_build_object('wal_end', pg_current_wal_flush_lsn())
 		FROM pg_replication_slots s WHERE slot_name = $3 AND `+suitsWindows, w.source.Origin.System, w.source.Origin.Timeline, w.copy)
 	again, left := w.position.Since(slot.Restart), slot.WALEnd.Since(w.position)
-	if err != nil || left < minBacklog || again > 2*maxWindow {
+	if err != nil || left < minBacklog || again > maxAgain {
 		return 0, err
 	}
 	size := min(max(minWindow, 2*again), maxWindow)
