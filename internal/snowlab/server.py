@@ -34,6 +34,7 @@ async def statements(request):
 
 app.add_route("/api/v2/statements", statements, methods=["POST"])
 shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
+shared_fs.connect("home")  # two logins that create one database at once would fail
 for name in "sqlglot", "fakesnow.server":
     logging.getLogger(name).setLevel(logging.ERROR)
 listener = socket.create_server(("127.0.0.1", 0))

@@ -20,7 +20,7 @@ import (
 //go:embed server.py
 var server string
 
-// Emulator is a running fakesnow. It takes any key, and creates a database when someone logs in to it.
+// Emulator is a running fakesnow. It takes any key. It has the database home, and creates others at login.
 type Emulator struct {
 	Address string
 	KeyFile string

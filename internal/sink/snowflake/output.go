@@ -68,7 +68,7 @@ func (o *output) Label() string {
 
 // Identity implements event.Store.
 func (o *output) Identity(context.Context) (string, error) {
-	return strings.ToUpper(o.Label()) + "/" + o.pipeline, nil
+	return strings.ToUpper("snowflake://"+o.Database.login.Account+"/"+o.Database.login.Database) + "/" + o.pipeline, nil
 }
 
 // Pace implements event.Output.

@@ -52,8 +52,7 @@ func (s *session) connect(ctx context.Context) (*sql.Conn, error) {
 	c := s.login
 	c.Application, c.DisableOCSPChecks, c.DisableQueryContextCache = "Lockstep", true, true
 	c.MaxRetryCount, c.CleanupTimeout = 1, 5*time.Second // the pipeline tries again by itself, and says so
-	c.ClientTimeout = 2 * time.Minute                    //nolint:staticcheck // it has no successor; a long query answers every 45 seconds
-	c.CloudStorageTimeout = 10 * time.Minute             //nolint:staticcheck // likewise
+	c.CloudStorageTimeout = 10 * time.Minute             //nolint:staticcheck // it has no successor, and no limit by default
 	c.Params = map[string]*string{}
 	for name, value := range parameters {
 		c.Params[name] = &value

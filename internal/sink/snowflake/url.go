@@ -133,5 +133,8 @@ func privateKey(file string) (*rsa.PrivateKey, error) {
 
 // Open implements event.Target.
 func (d *Database) Open(pipeline string, lane int) (event.Output, error) {
+	if d.schema != "" { // so that a URL with another schema, or none, is another pipeline
+		pipeline += "@" + fold(d.schema)
+	}
 	return &output{Database: d, session: session{login: d.login}, pipeline: pipeline, lane: lane, asText: d.text, load: newLoad()}, nil
 }

@@ -11,6 +11,7 @@ import (
 
 	"lockstep/internal/pgtext"
 	"lockstep/internal/sink/event"
+	"lockstep/internal/sink/web"
 )
 
 // wrapper is the one key of the object that holds a document's text, if a VARIANT would change the document.
@@ -19,30 +20,11 @@ const wrapper = "lockstep:text"
 // maxDepth is a cautious bound on the nesting that Snowflake parses.
 const maxDepth = 200
 
-// appendString appends valid UTF-8 as a JSON string.
-func appendString(out, text []byte) []byte {
-	const hex = "0123456789abcdef"
-	out = append(out, '"')
-	start := 0
-	for i, b := range text {
-		if b >= ' ' && b != '"' && b != '\\' {
-			continue
-		}
-		out, start = append(out, text[start:i]...), i+1
-		if short := strings.IndexByte("\"\\\n\r\t", b); short >= 0 {
-			out = append(out, '\\', `"\nrt`[short])
-		} else {
-			out = append(out, '\\', 'u', '0', '0', hex[b>>4], hex[b&15])
-		}
-	}
-	return append(append(out, text[start:]...), '"')
-}
-
 // appendArray appends a JSON array. One with more dimensions, or that does not start at 1, stays text, as a string.
 func appendArray(out, in []byte, kind event.Kind) []byte {
 	items, flat := pgtext.Array(nil, in)
 	if !flat {
-		return appendString(out, in)
+		return web.AppendString(out, in)
 	}
 	out = append(out, '[')
 	for i, item := range items {
@@ -57,7 +39,7 @@ func appendArray(out, in []byte, kind event.Kind) []byte {
 		case numeric(kind) && pgtext.Finite(item) && exact(string(item)):
 			out = append(out, item...)
 		default:
-			out = appendString(out, item)
+			out = web.AppendString(out, item)
 		}
 	}
 	return append(out, ']')
@@ -88,7 +70,7 @@ func appendDocument(out, in []byte) []byte {
 			return append(out, in...)
 		}
 	}
-	return append(appendString(append(out, `{"`+wrapper+`":`...), in), '}')
+	return append(web.AppendString(append(out, `{"`+wrapper+`":`...), in), '}')
 }
 
 // holds reads the value that starts with a token, and reports whether a VARIANT would have all of it.

@@ -15,6 +15,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/sink/event"
+	"lockstep/internal/sink/web"
 )
 
 const (
@@ -77,9 +78,9 @@ func (o *output) finish(ctx context.Context, entries ...map[string][]byte) error
 	}
 	for _, some := range entries {
 		for key, content := range some {
-			line := appendString([]byte(`{"entry":`), []byte(key))
+			line := web.AppendString([]byte(`{"entry":`), key)
 			if content != nil {
-				line = appendString(append(line, `,"content":`...), content)
+				line = web.AppendString(append(line, `,"content":`...), content)
 			}
 			o.load.lines.Add(1)
 			if err := o.writers[0].add(ctx, line); err != nil {
@@ -143,7 +144,7 @@ func (w *writer) Write(ctx context.Context, e *event.Event) (err error) {
 				text = w.text
 			}
 			w.line = strconv.AppendInt(append(w.line, `,"c`...), int64(i), 10)
-			w.line = appendString(append(w.line, `":`...), text)
+			w.line = web.AppendString(append(w.line, `":`...), text)
 		}
 	}
 	if len(w.line) > maxLine {
