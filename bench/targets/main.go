@@ -29,6 +29,7 @@ var kinds = []kind{
 	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
 	{name: "opensearch", rows: 500_000, tables: 1000, open: openSearch},
 	{name: "webhook", rows: 1_000_000, tables: 1000, open: openWebhook},
+	{name: "snowflake", rows: 1_000_000, tables: 1000, open: openSnowflake},
 }
 
 // A kind is a kind of target, with the sizes that suit its speed.

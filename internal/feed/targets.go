@@ -8,6 +8,7 @@ import (
 	"lockstep/internal/sink/event"
 	"lockstep/internal/sink/kafka"
 	"lockstep/internal/sink/parquet"
+	"lockstep/internal/sink/snowflake"
 	"lockstep/internal/sink/stdout"
 )
 
@@ -22,6 +23,7 @@ var rowTargets = map[string]func(url string, primary *pg.DB) (event.Target, erro
 
 	"elasticsearch": searchTarget, "elasticsearch+http": searchTarget, "elasticsearch+https": searchTarget,
 	"opensearch": searchTarget, "opensearch+http": searchTarget, "opensearch+https": searchTarget,
+	"snowflake": func(url string, _ *pg.DB) (event.Target, error) { return snowflake.Parse(url) },
 }
 
 func parquetTarget(url string, _ *pg.DB) (event.Target, error) { return parquet.Parse(url) }
