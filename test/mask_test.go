@@ -238,3 +238,45 @@ func TestMasksOfEveryTypeWithoutEventTriggers(t *testing.T) {
 	p.Target.selects("SELECT count(DISTINCT pay), max(born), min(extra), (SELECT count(extra) FROM people) FROM staff", "200|2000-01-02|hamlet|400")
 	showsNothingPrivate(t, "the target", p.Target.everything())
 }
+
+func TestSelectionThroughMigrationsAndALostSlot(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.Env = []string{"LOCKSTEP_MASK_KEY=" + maskKey}
+	p.Source.SQL(`CREATE TABLE users (id int PRIMARY KEY, email text UNIQUE, phone text, secret int); INSERT INTO users SELECT g, 'planted' || g, '555' || g, g FROM generate_series(1, 20) g;
+		CREATE TABLE orders (id int PRIMARY KEY, region int, n int CHECK (n > 0)); INSERT INTO orders SELECT g, g % 2, 1 FROM generate_series(1, 20) g;
+		CREATE TABLE log (id int PRIMARY KEY, at int); INSERT INTO log VALUES (1, 1), (2, 2);
+		CREATE TABLE plain (id int PRIMARY KEY); INSERT INTO plain VALUES (1); CREATE MATERIALIZED VIEW total AS SELECT count(*) FROM plain`)
+	run := p.Start("--mask", "*.email=email", "--mask", "users.phone=digits", "--exclude-column", "users.secret", "--where", "users: 100 / secret > 9", "--where", "orders: region = 1",
+		"--exclude-operation", "log: delete", "--rename-table", "public.orders=sales")
+	p.Wait()
+	p.Source.SQL(`BEGIN; CREATE TABLE users_new (LIKE users INCLUDING ALL); INSERT INTO users_new TABLE users; DROP TABLE users; ALTER TABLE users_new RENAME TO users; COMMIT;
+		ALTER TABLE users ALTER phone TYPE bigint USING phone::bigint; ALTER TABLE plain ADD email text UNIQUE DEFAULT 'planted';
+		ALTER TABLE orders RENAME TO orders_old; CREATE TABLE orders (LIKE orders_old INCLUDING ALL); INSERT INTO orders TABLE orders_old; UPDATE orders SET region = 1 WHERE id = 2`)
+	p.verifyFinds()
+	p.Target.selects("SELECT (SELECT count(phone) FROM users), (SELECT count(*) FROM sales), (SELECT count(*) FROM orders_old), email ~ 'example.com' FROM plain", "10|11|10|t")
+
+	said := run.Kill().String()
+	p.Source.SQL(`ALTER TABLE users RENAME email TO mail; UPDATE users SET mail = mail || '!'; DELETE FROM log WHERE id = 1; UPDATE log SET at = 3; ALTER TABLE log ADD luck float DEFAULT random()`)
+	Eventually(t, "the slot is dropped", func() bool {
+		return p.Source.Try("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()").Code == 0
+	})
+	run = p.Start()
+	p.verifyFinds()
+	p.Target.selects("SELECT string_agg(id || ':' || at, ' ' ORDER BY id) FROM log", "1:1 2:3")
+
+	p.Source.SQL("UPDATE users SET secret = 0 WHERE id = 1")
+	answers(t, run.Exit(), 1, "public.users", "the filter fails")
+	said += run.Log()
+	p.Source.SQL("UPDATE users SET secret = 1 WHERE id = 1; ALTER TABLE orders DROP region")
+	answers(t, p.Call("run"), 1, "does not fit public.orders")
+	said += p.Must("run", "--until", "caught-up", "--where", "", "--exclude-table", "total").String()
+	p.verifyFinds()
+	p.Target.selects("SELECT (SELECT count(*) FROM users), (SELECT count(*) FROM sales), count FROM total", "20|20|1")
+	showsNothingPrivate(t, "the target and the log", p.Target.everything()+said)
+
+	if p.Source.Server.Major() >= 15 {
+		p.Source.SQL("CREATE PUBLICATION narrow FOR TABLE plain (id)")
+		answers(t, p.Call("check", "--where", "plain: email <> ''"), 1, "would make updates fail because the publication narrow")
+	}
+}

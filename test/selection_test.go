@@ -95,7 +95,7 @@ func TestManySourcesFeedOneDatabase(t *testing.T) {
 	asia.Start("--rename-table", "public.orders=eu.orders_asia")
 	for name, p := range map[string]*Pipeline{"eu.orders": eu, "us.purchases": us, "eu.orders_asia": asia} {
 		p.Wait()
-		p.Source.SQL(`ALTER TABLE orders ADD note text DEFAULT 'x', DROP CONSTRAINT orders_n_check, ADD CONSTRAINT small CHECK (n < 100);
+		p.Source.SQL(`ALTER TABLE orders ADD note text DEFAULT 'x', DROP CONSTRAINT orders_n_check, ADD CONSTRAINT small CHECK (n < 100), ADD CHECK (n < 200);
 			INSERT INTO orders (code, n) VALUES ('next', -1); DROP INDEX by_n; CREATE INDEX by_note ON public.orders (note); CREATE INDEX CONCURRENTLY ON orders (n, note);
 			ALTER INDEX by_note RENAME TO by_remark; ALTER SEQUENCE orders_id_seq INCREMENT 2; ALTER TABLE orders RENAME note TO remark; UPDATE orders SET remark = 'y'`)
 		if p != asia {

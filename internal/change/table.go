@@ -41,6 +41,8 @@ type Table struct {
 	Parents []Name `json:"parents,omitempty"`
 	// Parts are the names of its indexes and of the sequences that it owns.
 	Parts []string `json:"parts,omitempty"`
+	// Constraints are the names of its own checks and foreign keys.
+	Constraints []string `json:"constraints,omitempty"`
 	// View is set if the selection makes it differ from the source's table. The other fields are as it is to arrive.
 	View *View `json:"view,omitempty"`
 }

@@ -117,7 +117,7 @@ func (s Selection) TableName(name change.Name) change.Name {
 	return change.Name{Schema: s.Schema(name.Schema), Name: name.Name}
 }
 
-// PartName returns the target's name for an index, a constraint or a sequence of a source's table. These take on the
+// PartName returns the target's name for an index or a sequence of a source's table. These take on the
 // table's new name, as they would have had it been made with that, so those of two sources do not collide.
 func (s Selection) PartName(table change.Name, part string) change.Name {
 	name := s.TableName(table)

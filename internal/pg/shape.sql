@@ -38,6 +38,7 @@ jsonb_strip_nulls(jsonb_build_object(
     SELECT jsonb_agg(relname ORDER BY relname) FROM pg_class p WHERE relkind IN ('i', 'I', 'S') AND p.oid = ANY (ARRAY(
       SELECT indexrelid FROM pg_index WHERE indrelid = c.oid UNION ALL
       SELECT objid FROM pg_depend WHERE (refclassid, refobjid, classid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i')))),
+  'constraints', (SELECT jsonb_agg(conname ORDER BY conname) FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('c', 'f') AND coninhcount = 0 AND conparentid = 0),
   'publications', CASE WHEN c.relkind = 'r' AND c.relpersistence = 'p' THEN (
     SELECT jsonb_object_agg(pubname, CASE WHEN puballtables THEN 1 ELSE ( -- 1 for as long as there has been a publication
       SELECT CASE WHEN r.xmin = p.xmin THEN 1 ELSE r.oid::bigint END FROM pg_publication_rel r WHERE prrelid = c.oid AND prpubid = p.oid) END)

@@ -73,7 +73,7 @@ func TestRenamer(t *testing.T) {
 	for text, want := range map[string]string{
 		"CREATE TABLE public.t (orders public.citext, b public.mood REFERENCES orders)": "CREATE TABLE eu.t (orders public.citext, b eu.mood REFERENCES all.sales)",
 		"ALTER TABLE t ADD COLUMN IF NOT EXISTS orders int, ADD CONSTRAINT c CHECK (1)": "ALTER TABLE t ADD COLUMN IF NOT EXISTS orders int, ADD CONSTRAINT c CHECK (1)",
-		"ALTER TABLE IF EXISTS orders RENAME CONSTRAINT orders_a TO b":                  "ALTER TABLE IF EXISTS all.sales RENAME CONSTRAINT sales_a TO sales_b",
+		"ALTER TABLE IF EXISTS orders DROP CONSTRAINT by_day, DROP CONSTRAINT orders_a": "ALTER TABLE IF EXISTS all.sales DROP CONSTRAINT sales_by_day, DROP CONSTRAINT orders_a",
 		"ALTER TABLE t ALTER id SET DEFAULT nextval('orders_id_seq')":                   "ALTER TABLE t ALTER id SET DEFAULT nextval('all.sales_id_seq')",
 		"CREATE INDEX by_day ON orders (day)":                                           "CREATE INDEX sales_by_day ON all.sales (day)",
 		"DROP TABLE IF EXISTS public.orders":                                            "DROP TABLE IF EXISTS all.sales",

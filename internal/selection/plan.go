@@ -87,7 +87,7 @@ func (r *renamer) key(e *schema.Entry) schema.Key {
 	case "CONSTRAINT", "CHECK CONSTRAINT", "FK CONSTRAINT", "TRIGGER", "RULE", "POLICY", "DEFAULT", "PUBLICATION TABLE":
 		for _, rename := range r.TableRenames {
 			if own, found := strings.CutPrefix(e.Name, rename.From.Name+" "); found && rename.From.Schema == e.Schema {
-				if strings.HasSuffix(e.Kind, "CONSTRAINT") {
+				if e.Kind == "CONSTRAINT" { // it is an index's too
 					own = r.PartName(rename.From, own).Name
 				}
 				name := r.TableName(rename.From)

@@ -177,15 +177,7 @@ func Moves(before, after *change.Table) (statements []string) {
 	for _, m := range moves {
 		alter(after.Schema, m.aside, "RENAME TO "+change.Quote(m.to))
 	}
-	// Checks and foreign keys are not among the parts. Back under its own name, only those that PostgreSQL named keep a prefix.
-	return append(statements, "DO "+pg.Literal(fmt.Sprintf(`DECLARE old text; own text; BEGIN
-		FOR old, own IN SELECT conname, CASE WHEN conname ^@ %[2]s THEN substr(conname, length(%[2]s) + 1) ELSE conname END
-			FROM pg_catalog.pg_constraint WHERE conrelid = %[1]s::regclass AND contype IN ('c', 'f', 'n') AND coninhcount = 0
-		LOOP
-			own := CASE WHEN %[4]t OR own ~ '(check|fkey|not_null)\d*$' THEN %[3]s ELSE '' END || own;
-			CONTINUE WHEN own = old;
-			EXECUTE format('ALTER TABLE %%s RENAME CONSTRAINT %%I TO %%I', %[1]s, old, own);
-		END LOOP; END`, pg.Literal(after.Quoted()), pg.Literal(before.Name+"_"), pg.Literal(after.Name+"_"), after.Name != after.Source().Name)))
+	return statements
 }
 
 // sql renames what some statements name. Names with no schema are looked up in the path; pg_dump writes none.
@@ -205,11 +197,6 @@ func (r *renamer) resolve(name string, path []string) (change.Name, bool) {
 }
 
 func (r *renamer) statement(s sqltext.Statement, path []string) (edits []sqltext.Replacement) {
-	name, _ := subjectOf(s)
-	table, renamed := change.Name{Schema: name.At(0).Value, Name: name.At(2).Value}, true
-	if len(name.Tokens) == 1 {
-		table, renamed = r.resolve(name.At(0).Value, path)
-	}
 	// The tables that the statement names with their schemas, since it may go on to use just their names.
 	scope := slices.Clone(path)
 	relations := map[string]bool{}
@@ -239,8 +226,8 @@ func (r *renamer) statement(s sqltext.Statement, path []string) (edits []sqltext
 				replace(i, 1, r.quote(mapped))
 			}
 		case namesConstraint(s, i):
-			if renamed && r.byItself(table) {
-				replace(i, 1, r.quote(r.PartName(table, token.Value).Name))
+			if part { // it is an index's too
+				replace(i, 1, r.quote(r.name(full).Name))
 			}
 		case !found:
 		case part && (s.Starts("create") && !before.Is("table") || s.At(i-2).Is("using", "cluster", "rename")), qualifies && !before.Is("column", "by"):

@@ -38,7 +38,7 @@ func (s *Sink) applySchema(ctx context.Context, schemaChange *change.SchemaChang
 			return err
 		}
 	}
-	steps := []func(context.Context) error{s.begin, s.forgetTables, a.silence, a.release, a.run, s.forgetTables, a.record, a.unsilence}
+	steps := []func(context.Context) error{s.begin, s.forgetTables, a.silence, a.release, a.runAndName, s.forgetTables, a.record, a.unsilence}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
 			return a.explain(err)

@@ -1,8 +1,10 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"lockstep/internal/change"
@@ -51,4 +53,58 @@ func conformTable(ctx context.Context, conn *pg.Conn, before, after *change.Tabl
 		}
 		return err
 	})
+}
+
+// runAndName is run, but also gives what the server has named by itself the names that follow from the source's. The
+// server starts from the table's name and counts up to one that is free, and a selection changes both.
+func (a *alteration) runAndName(ctx context.Context) error {
+	if !a.Selection.Reshapes() || a.Command == nil || len(a.Command.Statements) == 0 {
+		return a.run(ctx)
+	}
+	had, err := a.conn.Namesakes(ctx, a.afters())
+	if err == nil {
+		err = a.run(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	has, err := a.conn.Namesakes(ctx, a.afters())
+	for _, t := range a.Tables {
+		if t.After == nil || has[t.After.FullName()] == nil || err != nil {
+			continue
+		}
+		table, none := t.After, &change.Table{}
+		before, was, now := cmp.Or(t.Before, none), cmp.Or(had[table.FullName()], none), has[table.FullName()]
+		var script string
+		for made, wanted := range misnamed(table, gained(was.Parts, now.Parts), gained(before.Parts, table.Parts)) {
+			script += "ALTER TABLE " + change.Name{Schema: table.Schema, Name: made}.Quoted() + " RENAME TO " + change.Quote(wanted) + ";"
+		}
+		for made, wanted := range misnamed(table, gained(was.Constraints, now.Constraints), gained(before.Constraints, table.Constraints)) {
+			script += "ALTER TABLE " + table.Quoted() + " RENAME CONSTRAINT " + change.Quote(made) + " TO " + change.Quote(wanted) + ";"
+		}
+		err = a.conn.Run(ctx, script)
+	}
+	return err
+}
+
+func gained(before, after []string) []string {
+	return slices.DeleteFunc(slices.Clone(after), func(name string) bool { return slices.Contains(before, name) })
+}
+
+// misnamed pairs up the names that differ only in their table's name and their number.
+func misnamed(table *change.Table, made, wanted []string) map[string]string {
+	stem := func(name string) string {
+		own, found := strings.CutPrefix(name, table.Name+"_")
+		if !found {
+			own = strings.TrimPrefix(name, table.Source().Name+"_")
+		}
+		return strings.TrimRight(own, "0123456789")
+	}
+	pairs, free := map[string]string{}, gained(made, wanted)
+	for _, name := range gained(wanted, made) {
+		if i := slices.IndexFunc(free, func(other string) bool { return stem(other) == stem(name) }); i >= 0 {
+			pairs[name], free = free[i], slices.Delete(free, i, i+1)
+		}
+	}
+	return pairs
 }

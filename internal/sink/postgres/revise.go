@@ -62,7 +62,8 @@ func (s *Sink) remove(ctx context.Context, table *change.Table, drop bool) error
 	sql := "DROP " + schema.TableKey(table).Kind + " IF EXISTS " + table.Quoted() + " CASCADE"
 	if !drop {
 		sql = "SELECT lockstep.release(ARRAY[to_regclass(" + pg.Literal(table.Quoted()) + ")]);" +
-			"DROP TRIGGER IF EXISTS " + change.Quote(store.GuardName(s.ID)) + " ON " + table.Quoted()
+			"DROP TRIGGER IF EXISTS " + change.Quote(store.GuardName(s.ID)) + " ON " + table.Quoted() +
+			";SELECT lockstep.watch(" + pg.Literal(s.ID) + ", oid, false) FROM pg_class WHERE relkind = 'r' AND oid = to_regclass(" + pg.Literal(table.Quoted()) + ")"
 	}
 	if err := s.conn.Run(ctx, sql); err != nil {
 		return err
