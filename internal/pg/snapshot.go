@@ -115,7 +115,7 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 			err = s.begin(ctx, conn, table)
 		}
 		if err == nil {
-			err = discreet(table, work(conn))
+			err = blameFilter(table, work(conn))
 		}
 		if conn.Run(ctx, "ROLLBACK") == nil {
 			s.mu.Lock()
@@ -133,12 +133,16 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 	}
 }
 
-// discreet leaves out the words of an error that a filter may have put a private value into.
-func discreet(table *change.Table, err error) error {
-	if table == nil || !table.Private() || !table.Filtered() || Code(err) == "" || Transient(err) || Is(err, ClassSyntax) {
+// blameFilter explains an error that a table's filter has raised. The server's words may quote a private value.
+func blameFilter(table *change.Table, err error) error {
+	if table == nil || !table.Filtered() || Code(err) == "" || Transient(err) || Is(err, InsufficientPrivilege) {
 		return err
 	}
-	return &pgconn.PgError{Severity: "ERROR", Code: Code(err), Message: "the filter fails on one of its rows, with SQLSTATE " + Code(err)}
+	cause := Explain(err)
+	if table.Private() && !Is(err, ClassSyntax) {
+		cause = "SQLSTATE " + Code(err)
+	}
+	return &change.Stop{Table: table.Source().String(), Cause: "the filter fails on a row: " + cause, Remedy: "correct the row, or run with another --where"}
 }
 
 func (s *Snapshot) take(ctx context.Context) (*Conn, error) {

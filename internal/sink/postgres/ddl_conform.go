@@ -76,10 +76,10 @@ func (a *alteration) runAndName(ctx context.Context) error {
 		table, none := t.After, &change.Table{}
 		before, was, now := cmp.Or(t.Before, none), cmp.Or(had[table.FullName()], none), has[table.FullName()]
 		var script string
-		for made, wanted := range misnamed(table, gained(was.Parts, now.Parts), gained(before.Parts, table.Parts)) {
+		for made, wanted := range misnamed(table, was.Parts, now.Parts, before.Parts, table.Parts) {
 			script += "ALTER TABLE " + change.Name{Schema: table.Schema, Name: made}.Quoted() + " RENAME TO " + change.Quote(wanted) + ";"
 		}
-		for made, wanted := range misnamed(table, gained(was.Constraints, now.Constraints), gained(before.Constraints, table.Constraints)) {
+		for made, wanted := range misnamed(table, was.Constraints, now.Constraints, before.Constraints, table.Constraints) {
 			script += "ALTER TABLE " + table.Quoted() + " RENAME CONSTRAINT " + change.Quote(made) + " TO " + change.Quote(wanted) + ";"
 		}
 		err = a.conn.Run(ctx, script)
@@ -91,8 +91,9 @@ func gained(before, after []string) []string {
 	return slices.DeleteFunc(slices.Clone(after), func(name string) bool { return slices.Contains(before, name) })
 }
 
-// misnamed pairs up the names that differ only in their table's name and their number.
-func misnamed(table *change.Table, made, wanted []string) map[string]string {
+// misnamed pairs the names that the target has gained with those of the source's that it lacks, where they differ only
+// in their table's name and their number. What it lacked before has been left out.
+func misnamed(table *change.Table, had, has, before, after []string) map[string]string {
 	stem := func(name string) string {
 		own, found := strings.CutPrefix(name, table.Name+"_")
 		if !found {
@@ -100,10 +101,11 @@ func misnamed(table *change.Table, made, wanted []string) map[string]string {
 		}
 		return strings.TrimRight(own, "0123456789")
 	}
-	pairs, free := map[string]string{}, gained(made, wanted)
-	for _, name := range gained(wanted, made) {
+	pairs, free := map[string]string{}, gained(slices.Concat(has, gained(had, before)), after)
+	for _, name := range gained(slices.Concat(had, after), has) {
 		if i := slices.IndexFunc(free, func(other string) bool { return stem(other) == stem(name) }); i >= 0 {
-			pairs[name], free = free[i], slices.Delete(free, i, i+1)
+			pairs[name] = free[i]
+			free = slices.Delete(free, i, i+1)
 		}
 	}
 	return pairs
