@@ -97,6 +97,11 @@ func (c Conflicts) Shares(table *change.Table) bool {
 	return c.BothWays || c.For(table).Resolution != Stop
 }
 
+// Blends reports whether the first copy can add a table's rows to those that the target already has.
+func (c Conflicts) Blends(table *change.Table) bool {
+	return !c.BothWays && c.Shares(table) && len(table.Key) > 0 && !table.Unlogged
+}
+
 // SharesAny reports whether others may write to some table on the target.
 func (c Conflicts) SharesAny() bool {
 	return c.BothWays || slices.ContainsFunc(c.Policies, func(p Policy) bool { return p.Resolution != Stop })

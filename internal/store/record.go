@@ -162,12 +162,13 @@ type Member struct {
 	Bytes  int64 // its size on the source when its copy began
 	Done   int64 // how much of that has been copied
 	Shared bool  // others may write to it
+	Blend  bool  // the first copy has yet to add to its own rows
 	Twin   *Twin // set in a pipeline that goes both ways
 }
 
 // Members returns a pipeline's tables.
 func Members(ctx context.Context, conn *pg.Conn, id string) ([]Member, error) {
-	return pg.Rows[Member](ctx, conn, `SELECT shape, state, reason, kept, bytes, coalesce(done, 0)::bigint, shared, twin
+	return pg.Rows[Member](ctx, conn, `SELECT shape, state, reason, kept, bytes, coalesce(done, 0)::bigint, shared, blend, twin
 		FROM lockstep.member LEFT JOIN (SELECT member AS id, sum(bytes) AS done FROM lockstep.chunk WHERE pipeline = $1 GROUP BY 1) c USING (id)
 		WHERE pipeline = $1 ORDER BY id`, id)
 }
@@ -177,9 +178,9 @@ func SaveMembers(ctx context.Context, conn *pg.Conn, id string, members ...*Memb
 	if len(members) == 0 {
 		return nil
 	}
-	return conn.Run(ctx, `INSERT INTO lockstep.member (pipeline, id, shape, state, reason, kept, bytes)
-		SELECT $1, ("Table" ->> 'id')::oid, "Table", "State", "Reason", "Kept", "Bytes"
-		FROM jsonb_to_recordset($2) AS ("Table" jsonb, "State" text, "Reason" text, "Kept" bool, "Bytes" bigint)
+	return conn.Run(ctx, `INSERT INTO lockstep.member (pipeline, id, shape, state, reason, kept, bytes, blend)
+		SELECT $1, ("Table" ->> 'id')::oid, "Table", "State", "Reason", "Kept", "Bytes", "Blend"
+		FROM jsonb_to_recordset($2) AS ("Table" jsonb, "State" text, "Reason" text, "Kept" bool, "Bytes" bigint, "Blend" bool)
 		ON CONFLICT (pipeline, id) DO UPDATE SET (shape, state, reason, kept, bytes) =
 			(excluded.shape, excluded.state, excluded.reason, excluded.kept, excluded.bytes)`, id, members)
 }

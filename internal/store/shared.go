@@ -65,11 +65,10 @@ func Shareable(conflicts config.Conflicts, members []*Member) map[uint32]bool {
 }
 
 // MarkShared is for members that have no guard yet, and that the application is already writing to.
-func MarkShared(ctx context.Context, conn *pg.Conn, id string, conflicts config.Conflicts, members []*Member) error {
+func MarkShared(ctx context.Context, conn *pg.Conn, id string, members []*Member) error {
 	var ids []uint32
-	shareable := Shareable(conflicts, members)
 	for _, m := range members {
-		if !m.Shared && shareable[m.Table.ID] {
+		if t := m.Table; !m.Shared && t.Kind != change.Materialized && !t.Unlogged && !HasVirtualColumn(t) {
 			m.Shared, ids = true, append(ids, m.Table.ID)
 		}
 	}

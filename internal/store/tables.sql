@@ -83,6 +83,7 @@ CREATE TABLE lockstep.member (
   bytes bigint NOT NULL DEFAULT 0,
   guard text NOT NULL DEFAULT '',           -- the version of its guard trigger's catalog row
   shared boolean NOT NULL DEFAULT false,    -- the guard lets others write
+  blend boolean NOT NULL DEFAULT false,     -- the first copy has yet to add to its own rows
   twin jsonb,                               -- which table here it is, if this end may rename things too
   PRIMARY KEY (pipeline, id)
 );

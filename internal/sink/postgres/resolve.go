@@ -153,6 +153,9 @@ func (r *referee) decide(st *step) {
 		}
 		return
 	}
+	if r.members[r.t.layout.Table.ID].Blend && bytes.Equal(st.local, st.remote) { // a copy of the same row, made earlier
+		return
+	}
 	st.disputed = true
 	if r.stale(st) && resolution != config.Stop {
 		return

@@ -45,7 +45,10 @@ func (o Options) limits() pg.Settings {
 }
 
 // shared reports whether others may be writing to a table.
-func (s *Sink) shared(id uint32) bool { return s.Home || s.members[id] != nil && s.members[id].Shared }
+func (s *Sink) shared(id uint32) bool {
+	member := s.members[id]
+	return s.Home || member != nil && (member.Shared || member.Blend)
+}
 
 // watches reports whether the application's writes to a shared table are noted in lockstep.written.
 func (s *Sink) watches(table *change.Table) bool {

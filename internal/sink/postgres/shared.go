@@ -10,7 +10,10 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"lockstep/internal/change"
 	"lockstep/internal/config"
@@ -138,6 +141,7 @@ type sharedTable struct {
 	pipeline string
 	relation uint32
 	watched  bool
+	keys     []effect // for expectUnwritten
 	referee  *referee // made at the first conflict
 }
 
@@ -181,22 +185,30 @@ func (s *Sink) writeShared(ctx context.Context, batch *change.Batch, changes []c
 // Comparing rows cannot tell that of one which was put back as it was, or came and went. They come after the writes,
 // whose locks have by then waited for the application's.
 func (w *writer) expectUnwritten(f *flight, tables map[*change.Layout]*table, changes []change.Change) {
-	keys := map[*table][]effect{}
-	for _, c := range changes {
-		t := tables[c.Layout]
+	var t *table
+	var watched []*table
+	for i := range changes {
+		c := &changes[i]
+		if t == nil || t.layout != c.Layout {
+			t = tables[c.Layout]
+		}
 		if t.shared == nil || !t.shared.watched {
 			continue
 		}
+		if len(t.shared.keys) == 0 {
+			watched = append(watched, t)
+		}
 		if c.Old != nil {
-			keys[t] = append(keys[t], effect{old: c.Old})
+			t.shared.keys = append(t.shared.keys, effect{old: c.Old})
 		}
 		if c.New != nil && (c.Old == nil || !w.sameKey(t, c.Old, c.New)) {
-			keys[t] = append(keys[t], effect{old: c.New})
+			t.shared.keys = append(t.shared.keys, effect{old: c.New})
 		}
 	}
-	for t, effects := range keys {
+	for _, t := range watched {
 		v := variant{verb: findWritten}
-		f.execute(t.statement(f, v), 0, w.encode(t, v, effects)...)
+		f.execute(t.statement(f, v), 0, w.encode(t, v, t.shared.keys)...)
+		t.shared.keys = nil
 	}
 }
 
@@ -219,11 +231,29 @@ func (w *writer) untouched(t *table, updates []effect) string {
 	return string(same)
 }
 
-// unchanged is the condition that t holds the very bytes of the old row in s.
+// unchanged is the condition that t holds the very bytes of the old row in s. An operator is faster, for the types whose
+// equal values are the same.
 func (q *query) unchanged() string {
-	there := list(q.values, ", ", func(i int) string { return "t." + q.fields[i].quoted + "::" + q.fields[i].Base })
-	return fmt.Sprintf("pg_catalog.record_image_eq(ROW(%s), ROW(%s))", there, list(q.values, ", ", func(i int) string { return fmt.Sprintf("s.k%d", i) }))
+	var conditions, there, here []string
+	for _, i := range q.values {
+		f, old := q.fields[i], fmt.Sprintf("s.k%d", i)
+		switch value := "t." + f.quoted + "::" + f.Base; {
+		case slices.Contains(exactTypes, f.BaseID):
+			conditions = append(conditions, value+" IS NOT DISTINCT FROM "+old)
+		case f.BaseID == pgtype.TextOID || f.BaseID == pgtype.VarcharOID || f.BaseID == pgtype.BPCharOID && f.Type != f.Base:
+			conditions = append(conditions, value+` COLLATE pg_catalog."C" IS NOT DISTINCT FROM `+old)
+		default:
+			there, here = append(there, value), append(here, old)
+		}
+	}
+	if len(there) > 0 {
+		conditions = append(conditions, fmt.Sprintf("pg_catalog.record_image_eq(ROW(%s), ROW(%s))", strings.Join(there, ", "), strings.Join(here, ", ")))
+	}
+	return strings.Join(conditions, " AND ")
 }
+
+var exactTypes = []uint32{pgtype.BoolOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.UUIDOID, pgtype.ByteaOID,
+	pgtype.DateOID, pgtype.TimestampOID, pgtype.TimestamptzOID}
 
 // keyText prints the key in s as lockstep.note_write does.
 func (q *query) keyText() string {

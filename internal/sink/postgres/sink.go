@@ -18,6 +18,7 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
+	"lockstep/internal/schema"
 	"lockstep/internal/store"
 )
 
@@ -56,6 +57,7 @@ type Sink struct {
 	shareAt  change.LSN             // one past the position from which share has work to do; zero if it has none
 	examined map[*change.Table]bool // the shapes whose triggers it has seen to
 	peer     peer
+	putOff   schema.Plan // what a load has left for after blend
 
 	tables  map[*change.Layout]*table
 	flight  flight

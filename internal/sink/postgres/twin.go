@@ -22,9 +22,20 @@ func (s *Sink) followSchema(ctx context.Context, schemaChange *change.SchemaChan
 		return s.noteOwnDDL(ctx, schemaChange)
 	}
 	var afters []*change.Table
-	for _, t := range schemaChange.Tables {
-		if t.After != nil {
-			afters = append(afters, t.After)
+	for i, t := range schemaChange.Tables {
+		if t.After == nil {
+			continue
+		}
+		afters = append(afters, t.After)
+		switch command := schemaChange.Command; {
+		case !s.Home || t.After.Kind != change.Ordinary || t.After.Unlogged || command == nil:
+		case t.Before == nil && !t.After.Published() && !s.skipped[skip{Command: command.ID}]:
+			return &change.Stop{Table: t.After.String(), Statement: command.Text, Position: by.Commit, Command: command.ID,
+				Cause:  "a table has been created on the target, and with a choice of tables only those that the source creates can join",
+				Remedy: "lockstep skip leaves it on the target alone; to have it on both ends, drop it there and create it on the source"}
+		case t.Before != nil && !t.Before.Published() && !t.Before.Unlogged: // it was published while it was still guarded
+			before := *t.Before
+			before.Listing, schemaChange.Tables[i].Before = t.After.Listing, &before
 		}
 	}
 	if err := s.emit(ctx, &note{Shapes: afters}); err != nil {
@@ -82,7 +93,7 @@ func (s *Sink) noteOwnDDL(ctx context.Context, schemaChange *change.SchemaChange
 		return err
 	}
 	// The application has been writing to a new table from the start, so it is never guarded.
-	if err := store.MarkShared(ctx, s.conn, s.ID, s.Conflicts, members); err != nil {
+	if err := store.MarkShared(ctx, s.conn, s.ID, members); err != nil {
 		return err
 	}
 	if schemaChange.Command != nil {
