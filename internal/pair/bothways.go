@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -63,6 +64,48 @@ func (e *engine) openBack(ctx context.Context) error {
 		return err
 	}
 	return errRestart
+}
+
+// carriedBack returns the source's tables that the stream back knows of.
+func (l *link) carriedBack(ctx context.Context) (map[uint32]bool, error) {
+	members, err := l.turned().members(ctx)
+	carried := map[uint32]bool{}
+	for _, m := range members {
+		if m.Twin != nil {
+			carried[m.Twin.ID] = true
+		}
+	}
+	return carried, err
+}
+
+// publishBack is for a choice of tables, which the target publishes by name. It adds those that have come since, and
+// returns the whole ones that can now be opened.
+func (e *engine) publishBack(ctx context.Context, whole map[uint32]bool) (map[uint32]bool, error) {
+	carried, err := e.carriedBack(ctx)
+	if err == nil {
+		_, err = e.sendOldRows(ctx, e.to)
+	}
+	if err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(whole, func(id uint32, _ bool) bool { return !carried[id] })
+	return whole, e.back().Publish(ctx)
+}
+
+// awaitNewcomers starts again once there is a table for publishBack to add.
+func (u *upkeep) awaitNewcomers(ctx context.Context) error {
+	whole := u.engine.sink.Whole
+	waiting := slices.DeleteFunc(slices.Clone(u.members), func(m store.Member) bool {
+		return m.State != store.Ready || !m.Table.Published() || whole[m.Table.ID]
+	})
+	if whole == nil || len(waiting) == 0 || !u.link.goesBack() {
+		return nil
+	}
+	carried, err := u.link.carriedBack(ctx)
+	if slices.ContainsFunc(waiting, func(m store.Member) bool { return carried[m.Table.ID] }) {
+		return errRestart
+	}
+	return err
 }
 
 // closeBack is for when every table of the target is about to be made equal to the source's. It brings home what it can

@@ -86,15 +86,8 @@ func (k *policyChecker) bothWays(ctx context.Context) error {
 	if k.Default().Resolution == config.Stop {
 		k.add(Warning, "add --on-conflict latest-wins, unless the two ends never write the same row", "under the policy stop, the first conflict stops both directions")
 	}
-	refused := map[string]bool{
-		"a choice of tables, columns or rows": !k.selection(k.home).AllTables(),
-		"--spool":                             k.limits().Spool != "",
-		"a source that is a standby":          k.home.Standby,
-	}
-	for what, given := range refused {
-		if given {
-			k.add(Obstacle, "do without one of them", "--both-ways does not go with %s", what)
-		}
+	if k.limits().Spool != "" || k.home.Standby || k.selection(k.home).Reshapes() && !k.fresh {
+		k.add(Obstacle, "do without one of them", "--both-ways does not go with --spool, a source that is a standby, or filters, masks and renames")
 	}
 	if k.goesBack() {
 		return nil
@@ -111,7 +104,7 @@ func (k *policyChecker) bothWays(ctx context.Context) error {
 	k.Report = append(k.Report, back.Report...)
 	for _, s := range k.written() {
 		if !s.Superuser {
-			k.add(Obstacle, "connect to the "+s.db.Role+" as a superuser", "--both-ways needs event triggers and a publication of all tables, which %s may not create", s.User)
+			k.add(Obstacle, "connect to the "+s.db.Role+" as a superuser", "--both-ways needs event triggers, which %s may not create", s.User)
 		}
 	}
 	k.add(Change, "", "target: create a publication, a replication slot and event triggers, and stream back to the source")

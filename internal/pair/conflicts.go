@@ -68,15 +68,23 @@ func (e *engine) sharing(ctx context.Context) (sharing sink.Sharing, err error) 
 	case e.backward:
 	case sharing.Conflicts.BothWays && !e.home.end.Following(): // nothing would carry the target's writes back
 		sharing.From = math.MaxInt64
+	case sharing.Conflicts.BothWays && sharing.Whole != nil:
+		if sharing.Whole, err = e.publishBack(ctx, sharing.Whole); err != nil {
+			return sharing, err
+		}
+		fallthrough
 	default:
 		sharing.From, err = e.mark(ctx)
 	}
 	return sharing, err
 }
 
-// sharesNewTables reports whether a table that no pattern takes is open to other writers.
-func sharesNewTables(conflicts config.Conflicts) bool {
-	return conflicts.BothWays || conflicts.Default().Resolution != config.Stop
+// sharesNewTables reports whether any table that is created can be open to other writers from the start.
+func (l *link) sharesNewTables() bool {
+	if l.conflicts().BothWays {
+		return l.selection(l.home).AllTables()
+	}
+	return l.conflicts().Default().Resolution != config.Stop
 }
 
 // sendOldRows gives the shared tables a full replica identity on the side that sends them, and the others their own
@@ -94,7 +102,7 @@ func (l *link) sendOldRows(ctx context.Context, s *side) (whole map[uint32]bool,
 			whole[t.ID], ids = true, append(ids, t.ID)
 		}
 	}
-	if sharesNewTables(conflicts) {
+	if l.sharesNewTables() {
 		whole, ids = nil, append(ids, 0)
 	}
 	return whole, s.write(ctx, func(conn *pg.Conn) error {
@@ -134,7 +142,7 @@ func (u *upkeep) tendConflicts(ctx context.Context) error {
 		if !l.home.end.Following() && l.follower().Unready == 0 && !u.busy.Load() {
 			u.send(e.openBack)
 		}
-		return nil
+		return u.awaitNewcomers(ctx)
 	}
 	if whole != nil && u.version != u.vetted { // a new table that a pattern takes has yet to send its old rows
 		u.vetted = u.version
@@ -194,6 +202,8 @@ func (l *link) separateSequences(ctx context.Context) error {
 // planOverwrite is what a resync has to say first.
 func (l *link) planOverwrite() ([]string, error) {
 	switch {
+	case !reflect.DeepEqual(l.Conflicts.Over(l.conflicts()), l.conflicts()):
+		return nil, errors.New("these conflict settings differ from the pipeline's; lockstep run stores a change to them")
 	case l.conflicts().BothWays && len(l.narrowing(l.Tables)) > 0:
 		return nil, &change.Stop{Cause: "a pipeline that goes both ways is brought level as a whole", Remedy: "lockstep resync, with no --table"}
 	case l.conflicts().BothWays:

@@ -79,7 +79,7 @@ func (l *link) followBack(ctx context.Context, tie func(*store.Member)) error {
 		if err := store.SaveTwins(ctx, conn, l.id(), turned...); err != nil {
 			return err
 		}
-		return store.MarkShared(ctx, conn, l.id(), l.conflicts(), turned)
+		return store.MarkShared(ctx, conn, l.id(), turned)
 	})
 }
 
