@@ -1,0 +1,45 @@
+package main
+
+import (
+	"context"
+	"slices"
+	"strings"
+)
+
+// With no conflict, target-wins and merge do just what source-wins does. Only latest-wins also looks for the target's
+// own writes.
+var policies = []variant{
+	{name: "no policy"},
+	{name: "source-wins", flags: []string{"--on-conflict", "source-wins"}},
+	{name: "latest-wins", flags: []string{"--on-conflict", "latest-wins"}},
+}
+
+// withPolicies adds each main backlog again, to show what a conflict policy costs when there is no conflict.
+func withPolicies(workloads []workload) []workload {
+	for _, w := range slices.Clone(workloads) {
+		if w.headline {
+			w.name, w.headline = "policy/"+strings.TrimPrefix(w.name, "backlog/"), false
+			w.measure, w.variants = (*lab).backlogApart, policies
+			workloads = append(workloads, w)
+		}
+	}
+	return workloads
+}
+
+// backlogApart gives each variant a source of its own. A policy has the source log whole old rows, which is part of its
+// cost, and on one source the others would pay that too.
+func (l *lab) backlogApart(ctx context.Context, w workload, r *result) error {
+	template, err := l.load(ctx, l.source, w.setup)
+	for run := 0; run < l.runs && err == nil; run++ {
+		for _, who := range inTurn(run, l.contenders(w)...) {
+			source, err := l.clone(ctx, l.source, template.name)
+			if err == nil {
+				err = l.backlogOnce(ctx, source, database{}, []contender{who}, r)
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return err
+}
