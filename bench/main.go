@@ -36,7 +36,7 @@ func run(binary, only string, runs int, scale float64) error {
 	if err != nil {
 		return fmt.Errorf("-only: %w", err)
 	}
-	chosen := slices.DeleteFunc(workloads(scale), func(w workload) bool { return !pattern.MatchString(w.name) })
+	chosen := slices.DeleteFunc(withPolicies(workloads(scale)), func(w workload) bool { return !pattern.MatchString(w.name) })
 	if len(chosen) == 0 {
 		return errors.New("-only matches no workload; their names start with copy/, backlog/, far/, wide/, restart, latency, cutover and create-table")
 	}

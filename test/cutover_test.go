@@ -224,7 +224,7 @@ func TestServerCrashesInThePause(t *testing.T) {
 		must(t, victim.Server.Start(t.Context()))
 		p.onlyWritable(writable)
 	}
-	crash(snags[4], p.Target, "may still be fenced", nil) // it cannot know whether the target opened
+	crash(snags[5], p.Target, "may still be fenced", nil) // it cannot know whether the target opened
 	p.Must("rollback", "--yes")
 	crash(snags[2], p.Target, "takes writes again", p.Source)
 	crash(snags[4], p.Source, "may still be fenced", nil)
