@@ -86,7 +86,7 @@ func explainCopy(err error) string {
 
 // survey finds out what each table needs.
 func (l *load) survey(ctx context.Context) ([]*filling, error) {
-	members := slices.DeleteFunc(slices.Clone(l.loading), func(m *store.Member) bool { return m.Table.Kind != change.Ordinary })
+	members := slices.DeleteFunc(slices.Clone(l.loading), func(m *store.Member) bool { return m.Table.Kind != change.Ordinary || l.blends(m) })
 	shapes := shapesOf(members)
 	descriptions, err := describe(ctx, l.conn, shapes)
 	if err != nil {

@@ -107,7 +107,7 @@ func (l *load) Finish(ctx context.Context) error {
 	for _, member := range l.loading {
 		l.members[member.Table.ID] = member
 	}
-	err := inTurn(ctx, l.complete, l.refresh, l.analyzeViews, l.finish)
+	err := inTurn(ctx, l.putOffKeys, l.complete, l.refresh, l.analyzeViews, l.finish)
 	if err == nil && len(l.loading) > 0 {
 		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(l.started).Round(time.Millisecond))
 	}
@@ -181,7 +181,7 @@ func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
 		return err
 	}
 	for _, table := range strangers {
-		if occupied[table.ID] {
+		if occupied[table.ID] && !l.mayBlend(table) {
 			return &change.Stop{Table: table.String(), Cause: "the target's table already holds rows",
 				Remedy: "empty it and run again; or lockstep resync adopts it, changing the rows that differ from the source's"}
 		}
@@ -355,7 +355,7 @@ func (l *load) finish(ctx context.Context) error {
 	}
 	l.conn.Close()
 	l.conn = l.Sink.conn
-	if err := l.begin(ctx); err != nil {
+	if err := inTurn(ctx, l.begin, l.blend); err != nil {
 		return err
 	}
 	if err := l.setState(ctx, store.Ready); err != nil {
