@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -13,6 +14,9 @@ import (
 func relayed(command string, settings config.Config) (*pair.Pair, error) {
 	if !slices.Contains([]string{"check", "run", "wait", "status", "resync", "drop"}, command) {
 		return nil, fmt.Errorf("%s needs a PostgreSQL source", command)
+	}
+	if settings.Conflicts.Given() {
+		return nil, errors.New("--on-conflict, --both-ways and --interleave-sequences need a PostgreSQL source")
 	}
 	_, err := relay.New(settings)
 	return &pair.Pair{Config: settings}, err
