@@ -204,6 +204,25 @@ func TestMaskedEventsLeakNothing(t *testing.T) {
 	}
 }
 
+// Someone else's publication may send partitions' rows as their root's, whose columns have other numbers.
+func TestMasksThroughAnotherPublication(t *testing.T) {
+	t.Parallel()
+	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: "stdout:?state=" + filepath.Join(t.TempDir(), "state")})
+	p.Env = []string{"LOCKSTEP_MASK_KEY=" + maskKey}
+	p.Source.SQL(`CREATE TABLE calls (id int PRIMARY KEY, who text, n int) PARTITION BY RANGE (id); CREATE TABLE calls_1 (who text, n int, id int NOT NULL);
+		ALTER TABLE calls ATTACH PARTITION calls_1 DEFAULT; INSERT INTO calls VALUES (1, 'planted', 1);
+		CREATE PUBLICATION theirs FOR TABLE calls WITH (publish_via_partition_root)`)
+	guest := []string{"--slot", p.Source.Name, "--publication", "theirs", "--until", "caught-up"}
+	answers(t, p.Call("run", append(guest, "--mask", "calls_1.who=email")...), 1, "sends the rows of public.calls_1 as those of public.calls")
+	answers(t, p.Call("run", append(guest, "--where", "calls: n = 1")...), 1, "REPLICA IDENTITY FULL")
+	said := p.Must("run", append(guest, "--mask", "calls.who=email")...).String()
+	p.Source.SQL("INSERT INTO calls VALUES (2, 'planted', 2); ALTER TABLE calls RENAME who TO caller; INSERT INTO calls VALUES (3, 'planted', 3)")
+	said += p.Must("run", guest...).String()
+	if showsNothingPrivate(t, "the output", said); strings.Count(said, "@example.com") != 3 {
+		t.Errorf("want three masked rows in %s", said)
+	}
+}
+
 // An owner who is no superuser has no event triggers, so a mask has only the catalog to follow a rename by.
 func TestMasksOfEveryTypeWithoutEventTriggers(t *testing.T) {
 	t.Parallel()

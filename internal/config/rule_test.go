@@ -84,7 +84,7 @@ func FuzzRules(f *testing.F) {
 			_ = s.set(&config, text)
 		}
 		if masks, err := parseMask(text); err == nil {
-			if again, err := parseColumns(masks[0].Columns.String()); err != nil || again[0] != masks[0].Columns {
+			if again, err := parseColumns(masks[0].String()); err != nil || again[0] != masks[0].Columns {
 				t.Errorf("%q names %v, which reads back as %v, %v", text, masks[0].Columns, again, err)
 			}
 		}

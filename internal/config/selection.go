@@ -30,8 +30,8 @@ type Selection struct {
 
 	// KeyID tells the masks' key from any other, and does not give it away.
 	KeyID string `json:"key_id,omitempty"`
-	// Removed has, for each table that an edit has left on the target, the target's transaction that did so.
-	Removed map[string]string `json:"removed,omitempty"`
+	// Departed has, for each table that an edit has left on the target, the target's transaction that did so.
+	Departed map[string]string `json:"departed,omitempty"`
 
 	Editing `json:"-"`
 }

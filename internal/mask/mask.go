@@ -133,7 +133,11 @@ type Row struct {
 func NewRow(table *change.Table, columns []change.Column) (row *Row, err error) {
 	row = &Row{Maskers: make([]*Masker, len(columns)), buffer: []byte{}}
 	for i, column := range columns {
-		if mask, masked := table.Mask(column.Number); masked {
+		if !table.Masked() {
+			break
+		}
+		// By name, since they may be the columns of a partition's root, which numbers them otherwise.
+		if mask, masked := table.Mask(table.Column(column.Name).Number); masked {
 			if row.Maskers[i], err = New(table.View.Key, mask); err != nil {
 				return nil, err
 			}

@@ -133,7 +133,7 @@ func (c *checker) checkAdded(ctx context.Context, added []*change.Table, stored 
 		if !occupied[table.ID] {
 			continue
 		}
-		removal, ours := stored.Removed[table.Quoted()]
+		removal, ours := stored.Departed[table.Quoted()]
 		if ours {
 			ours, err = pg.Value[bool](ctx, c.to.conn, "SELECT NOT EXISTS (SELECT FROM ONLY "+table.Quoted()+" WHERE age(xmin) <= age($1::text::xid))", removal)
 		}

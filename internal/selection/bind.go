@@ -104,6 +104,10 @@ func (s *Selector) bind(ctx context.Context, b binding) (*change.Table, error) {
 	for _, parent := range b.parents {
 		if source.Root != nil && source.Root.ID == parent.ID {
 			source.Root, table.Root = parent.Source(), parent
+			if len(b.rules) > len(rulesOf(parent)) {
+				s.problems = append(s.problems, Problem{Text: fmt.Sprintf("the publication sends the rows of %s as those of %s", b.source, parent.Source()),
+					Remedy: "name " + parent.Source().String() + " in its filters and masks"})
+			}
 		}
 	}
 	if s.Renames() {

@@ -75,7 +75,7 @@ func (r *review) compare(ctx context.Context, known []*change.Table) (err error)
 		}
 		excludes := func(s config.Selection) bool { return s.ExcludesTable(source.Schema, source.Name) }
 		if !r.Chooses(source) && (r.stored.Chooses(source) || excludes(r.Selection) && !excludes(r.stored)) {
-			r.Edit.Removed = append(r.Edit.Removed, table)
+			r.Removed = append(r.Removed, table)
 		} else {
 			staying = append(staying, table)
 		}

@@ -27,15 +27,15 @@ func (s *Sink) Revise(ctx context.Context, edited config.Selection, edit *select
 			return err
 		}
 		transaction, err := pg.Value[string](ctx, s.conn, "SELECT pg_current_xact_id()::xid::text")
-		if edited.Removed = maps.Clone(edited.Removed); edited.Removed == nil {
-			edited.Removed = map[string]string{}
+		if edited.Departed = maps.Clone(edited.Departed); edited.Departed == nil {
+			edited.Departed = map[string]string{}
 		}
 		for _, table := range edit.Added {
-			delete(edited.Removed, table.Quoted())
+			delete(edited.Departed, table.Quoted())
 		}
 		for i := len(edit.Removed) - 1; i >= 0 && err == nil; i-- {
 			if err = s.remove(ctx, edit.Removed[i], edited.DropRemoved); !edited.DropRemoved {
-				edited.Removed[edit.Removed[i].Quoted()] = transaction
+				edited.Departed[edit.Removed[i].Quoted()] = transaction
 			}
 		}
 		for i := 0; i < len(edit.Revised) && err == nil; i++ {
@@ -193,19 +193,6 @@ func (l *load) rebuild(ctx context.Context, tables []*filling) error {
 		if tables[i].Table.Private() { // or the old values would stay in the table's file
 			err = l.conn.Run(ctx, "VACUUM "+tables[i].Table.Quoted())
 		}
-	}
-	return err
-}
-
-// analyzeViews replaces the statistics of materialized views, which quote their old rows.
-func (l *load) analyzeViews(ctx context.Context) error {
-	if len(l.lapsed) == 0 {
-		return nil
-	}
-	views, err := pg.Values[string](ctx, l.conn, "SELECT oid::regclass::text FROM pg_class WHERE relkind = 'm' AND oid IN (SELECT to_regclass(unnest($1::text[])))",
-		pg.QuotedNames(shapesOf(l.loading)))
-	for i := 0; i < len(views) && err == nil; i++ {
-		err = l.conn.Run(ctx, "ANALYZE "+views[i])
 	}
 	return err
 }
