@@ -1,18 +1,17 @@
 package parquet
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
-	"net/url"
 	"os"
 	"regexp"
 	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/parquet-go/parquet-go"
 
 	"lockstep/internal/change"
-	"lockstep/internal/pgtext"
 	"lockstep/internal/sink/event"
 )
 
@@ -65,24 +64,28 @@ func (o ordered) Fields() []parquet.Field {
 	return fields
 }
 
-// file is a Parquet file of one copy of a table, while it is built.
-type file struct {
-	table     *event.Table
-	first     change.LSN
-	temporary *os.File
-	writer    *parquet.Writer
-	flushed   int64 // the size of the row groups that have ended
+// shape is how the rows of one copy of a table are written.
+type shape struct {
+	table   *event.Table
+	names   []string // of the file's columns
+	parsers []parser // for the table's
+}
 
-	names   []string
-	parsers []parser
-	columns [][]parquet.Value // a batch
-	arena   []byte            // the bytes of its values that are not in the rows
-	values  []change.Value
-	items   [][]byte
+// file is a Parquet file while it is built.
+type file struct {
+	*shape
+	first        change.LSN
+	temporary    *os.File
+	free, filled chan *batch
+	size         atomic.Int64 // of the batches that have been compressed
+	stop         func()       // after which the rest may be used
+	writer       *parquet.Writer
+	failure      error
 }
 
 func (t *Target) newFile(table *event.Table) (_ *file, err error) {
-	f, group := &file{table: table}, parquet.Group{}
+	depth := min(1+t.size/(32*batchBytes), 8) // few enough for a small file to end near its size
+	f, group := &file{shape: &shape{table: table}, free: make(chan *batch, depth), filled: make(chan *batch, depth)}, parquet.Group{}
 	options := []parquet.WriterOption{
 		parquet.Compression(t.codec), parquet.DataPageVersion(1), parquet.DataPageStatistics(false),
 		parquet.DefaultEncodingFor(parquet.ByteArray, &parquet.Plain), parquet.DefaultEncodingFor(parquet.Int32, &parquet.DeltaBinaryPacked),
@@ -115,8 +118,11 @@ func (t *Target) newFile(table *event.Table) (_ *file, err error) {
 	if f.temporary, err = temporary(); err != nil {
 		return nil, err
 	}
-	f.columns = make([][]parquet.Value, len(f.names))
 	f.writer = parquet.NewWriter(f.temporary, append(options, parquet.NewSchema("row", ordered{group, f.names}))...)
+	f.stock()
+	var running sync.WaitGroup
+	running.Go(f.compress)
+	f.stop = sync.OnceFunc(func() { close(f.filled); running.Wait() })
 	return f, nil
 }
 
@@ -124,127 +130,71 @@ func fullName(t *event.Table, c event.Column) string {
 	return t.Schema + "." + t.Name.Name + "." + c.Name
 }
 
-func (f *file) size() int64 { return f.writer.Size() }
-
-// add encodes a batch of the records, and returns the rest.
+// add passes on a batch of the records, and returns the rest.
 func (f *file) add(records []byte) (rest []byte, err error) {
-	for rest = records; len(rest) > 0 && len(records)-len(rest) < 2*batchBytes; {
-		var r record
-		r, rest = cutRecord(rest)
-		if err := f.addRow(r); err != nil {
-			return nil, err
-		}
+	b, size := <-f.free, batchSize(records, len(f.names))
+	large := size > 4*batchBytes // so it is neither copied nor kept
+	if records, rest = records[:size], records[size:]; !large {
+		b.records = append(b.records[:0], records...)
+		records = b.records
 	}
-	for i, column := range f.writer.ColumnWriters() {
-		if _, err := column.WriteRowValues(f.columns[i]); err != nil {
-			return nil, err
-		}
-		f.columns[i] = f.columns[i][:0]
-	}
-	if f.arena = f.arena[:0]; f.size()-f.flushed >= groupBytes {
-		err = scratchError(f.writer.Flush())
-		f.flushed = f.size()
-	}
-	return rest, err
-}
-
-// The definition levels of a value, in a column that may be NULL or in a list that may hold NULL.
-const (
-	present     = 1
-	emptyList   = 1
-	nullItem    = 2
-	presentItem = 3
-)
-
-func (f *file) push(column int, v parquet.Value, repeated, defined int) {
-	f.columns[column] = append(f.columns[column], v.Level(repeated, defined, column))
-}
-
-// plain adds a value whose levels are zero: a required one, or a NULL. Setting levels is slow.
-func (f *file) plain(column int, v parquet.Value) { f.columns[column] = append(f.columns[column], v) }
-
-func (f *file) addRow(r record) (err error) {
 	if f.first == 0 {
-		f.first = change.LSN(r.lsn)
+		first, _ := cutRecord(records)
+		f.first = change.LSN(first.lsn)
 	}
-	f.values = r.row.Values(f.values)
-	own, missing := len(f.parsers), 0
-	var bounds map[string]string
-	for i, in := range f.values {
-		var v parquet.Value
-		switch {
-		case in.Unchanged():
-			f.push(own+missingColumn, parquet.ByteArrayValue([]byte(f.names[i])), min(missing, 1), presentItem)
-			missing++
-			fallthrough
-		case in.Null():
-			f.plain(i, v)
-		case f.table.Columns[i].Array:
-			var shape string
-			if shape, err = f.addArray(i, in.Bytes()); shape != "" {
-				if bounds == nil {
-					bounds = map[string]string{}
-				}
-				bounds[f.names[i]] = shape
-			}
-		default:
-			v, err = f.parsers[i](&f.arena, in.Bytes())
-			f.push(i, v, 0, present)
-		}
-		if err != nil {
-			return f.refuse(r, f.table.Columns[i], err)
-		}
+	if err := b.fill(records); err != nil {
+		return nil, err
 	}
-	f.plain(own+opColumn, parquet.ByteArrayValue(letters[r.op-'a':][:1]))
-	f.plain(own+lsnColumn, parquet.Int64Value(r.lsn))
-	f.plain(own+seqColumn, parquet.Int64Value(r.seq))
-	f.plain(own+copyColumn, parquet.Int64Value(f.table.Copy))
-	f.plain(own+timeColumn, parquet.Int64Value(r.micros))
-	if missing == 0 {
-		f.plain(own+missingColumn, parquet.Value{})
+	if f.filled <- b; large {
+		f.renew()
 	}
-	if bounds == nil {
-		f.plain(own+boundsColumn, parquet.Value{})
-		return nil
-	}
-	content, err := json.Marshal(bounds)
-	f.push(own+boundsColumn, parquet.ByteArrayValue(content), 0, present)
-	return err
+	return rest, nil
 }
 
-var letters = []byte("abcdefghijklmnopqrstuvwxyz")
-
-// addArray adds all of an array's elements as one list. It returns its bounds, unless they are a list's.
-func (f *file) addArray(column int, in []byte) (bounds string, err error) {
-	if f.items, bounds = pgtext.Elements(f.items, in); len(f.items) == 0 {
-		f.push(column, parquet.Value{}, 0, emptyList)
+// renew waits for the batches that are under way, and puts empty ones in their place.
+func (f *file) renew() {
+	for range cap(f.free) {
+		<-f.free
 	}
-	for n, item := range f.items {
-		v, level := parquet.Value{}, nullItem
-		if item != nil {
-			if v, err = f.parsers[column](&f.arena, item); err != nil {
-				return "", err
-			}
-			level = presentItem
-		}
-		f.push(column, v, min(n, 1), level)
-	}
-	return bounds, nil
+	f.stock()
 }
 
-func (f *file) refuse(r record, c event.Column, cause error) error {
-	e := event.Event{Op: r.op, Table: f.table, Row: r.row, Place: event.Place{LSN: change.LSN(r.lsn)}}
-	return e.Stop(fmt.Sprintf("cannot write the column %s: %v", c.Name, cause),
-		"add text="+url.QueryEscape(fullName(f.table, c))+" to the options in the target's URL, which writes that column as strings, and run again")
+func (f *file) stock() {
+	for range cap(f.free) {
+		f.free <- &batch{shape: f.shape, columns: make([][]parquet.Value, len(f.names))}
+	}
+}
+
+// compress takes half of the work, so it has a goroutine of its own.
+func (f *file) compress() {
+	var flushed int64
+	for b := range f.filled {
+		for i, column := range f.writer.ColumnWriters() {
+			if f.failure == nil {
+				_, f.failure = column.WriteRowValues(b.columns[i])
+			}
+		}
+		if f.failure == nil && f.writer.Size()-flushed >= groupBytes {
+			f.failure = f.writer.Flush()
+			flushed = f.writer.Size()
+		}
+		f.size.Store(f.writer.Size())
+		f.free <- b
+	}
 }
 
 // finish leaves the temporary file ready to be read.
 func (f *file) finish() error {
-	err := f.writer.Close()
-	if err == nil {
-		_, err = f.temporary.Seek(0, io.SeekStart)
+	if f.stop(); f.failure == nil {
+		f.failure = f.writer.Close()
 	}
-	return scratchError(err)
+	if f.failure == nil {
+		_, f.failure = f.temporary.Seek(0, io.SeekStart)
+	}
+	return scratchError(f.failure)
 }
 
-func (f *file) discard() { f.temporary.Close() }
+func (f *file) discard() {
+	f.stop()
+	f.temporary.Close()
+}

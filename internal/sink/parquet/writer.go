@@ -126,7 +126,7 @@ func (b *backlog) encode(ctx context.Context, records []byte) (err error) {
 				return err
 			}
 		}
-		if records, err = b.file.add(records); err == nil && b.file.size() >= b.size {
+		if records, err = b.file.add(records); err == nil && b.file.size.Load() >= b.size {
 			err = b.roll(ctx)
 		}
 	}
