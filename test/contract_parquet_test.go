@@ -203,17 +203,30 @@ var startSeaweed = sync.OnceValues(func() (string, error) {
 	if err != nil {
 		return "", err
 	}
-	afterAll <- func() { _ = cmd.Process.Kill(); _ = cmd.Wait(); _ = os.RemoveAll(dir) }
+	afterAll <- func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+		_ = os.RemoveAll(dir)
+		for name, address := range addresses { // it also listens on sockets, whose folder cannot be chosen
+			server, _, _ := strings.Cut(name, ".")
+			_, port, _ := strings.Cut(address, ":")
+			_ = os.Remove("/tmp/seaweedfs-" + server + "-grpc-" + port + ".sock")
+			_ = os.Remove("/tmp/seaweedfs-" + server + "-" + port + ".sock")
+		}
+	}
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(50 * time.Millisecond) {
-		// A file that is too large to be kept in the filer itself shows that the volumes are ready.
-		if _, err = httpCall(http.MethodPut, "http://"+addresses["filer.port"]+"/buckets/lake/ready", strings.Repeat("x", 100_000)); err == nil {
+		// A write that comes before the volume server has joined would be put off for many seconds.
+		if status, _ := httpCall(http.MethodGet, "http://"+addresses["master.port"]+"/dir/status", ""); !strings.Contains(string(status), addresses["volume.port"]) {
+			continue
+		}
+		if _, err = httpCall(http.MethodPut, "http://"+addresses["filer.port"]+"/buckets/lake/ready", "yes"); err == nil {
 			_, err = httpCall(http.MethodGet, "http://"+addresses["s3.port"]+"/lake/ready", "")
 		}
 		if err == nil {
 			return addresses["s3.port"], nil
 		}
 	}
-	return "", fmt.Errorf("SeaweedFS did not start: %w\n%s", err, log)
+	return "", fmt.Errorf("SeaweedFS did not start:\n%s", log)
 })
 
 func httpCall(method, url, body string) ([]byte, error) {

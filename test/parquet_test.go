@@ -82,6 +82,25 @@ func TestOutsideParquetHasEachChangeOnceUnderKills(t *testing.T) {
 	}
 }
 
+func TestOutsideParquetResumesWithinATransaction(t *testing.T) {
+	t.Parallel()
+	p, lake := lakeFeed(t, "?size=64kB&compression=none")
+	p.Source.SQL("CREATE TABLE t (id int PRIMARY KEY, n numeric(5), pad text); INSERT INTO t VALUES (-1)")
+	p.Must("run", "--until", "caught-up", "--no-copy")
+	p.Source.SQL(`BEGIN; INSERT INTO t VALUES (0); ALTER TABLE t ADD extra int;
+		INSERT INTO t SELECT g, CASE WHEN g = 400 THEN 'NaN'::numeric END, repeat('x', 50000) FROM generate_series(1, 400) g; COMMIT`)
+	says(t, p.Call("run"), 1, "NaN")
+	const count = "SELECT count(*) BETWEEN 300 AND 400, count(*) = count(DISTINCT id), min(id), max(id) = 400 FROM read_parquet('public/t/*.parquet', union_by_name = true)"
+	if got := lake.SQL(count); got != "true|true|0|false" {
+		t.Errorf("a part should have been committed before the stop: %s", got)
+	}
+	p.Target.URL = lake.URL() + "?text=public.t.n"
+	p.Must("run", "--until", "caught-up")
+	if got := lake.SQL("SELECT count(*), count(DISTINCT id) FROM read_parquet('public/t/*.parquet', union_by_name = true)"); got != "401|401" {
+		t.Errorf("rows, and different ones: %s", got)
+	}
+}
+
 func TestOutsideParquetFiles(t *testing.T) {
 	t.Parallel()
 	p, lake := lakeFeed(t, "?interval=200ms")
