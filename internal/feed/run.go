@@ -152,7 +152,7 @@ func (r *runner) drive(ctx context.Context, e *engine) error {
 		}
 	}
 	err := p.Run(ctx)
-	if r.stopping.Err() != nil { // so that what it has read is not left out of sight until the next run
+	if r.stopping.Err() != nil || ctx.Err() == nil && !passing(err) { // so that what it has read is not left out of sight until the next run
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 30*time.Second)
 		defer cancel()
 		if err := e.sink.Settle(ctx); err != nil {
