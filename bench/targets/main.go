@@ -24,7 +24,7 @@ import (
 
 // kinds are the targets that are timed.
 var kinds = []kind{
-	{name: "parquet", rows: 3_000_000, tables: 1000, open: openParquet},
+	{name: "parquet", rows: 2_000_000, tables: 1000, open: openParquet},
 	{name: "to-kafka", rows: 2_000_000, tables: 1000, open: openToKafka},
 	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
 	{name: "opensearch", rows: 500_000, tables: 1000, open: openSearch},

@@ -74,7 +74,7 @@ func (f *Feed) parseTarget() error {
 
 func (f *Feed) takeRows(target event.Target, err error) error {
 	if err == nil && (len(f.Properties) > 0 || f.Slot != "") {
-		err = errors.New("--property, --slot and --publication need a target of Debezium's messages: kafka:// or stdout:")
+		err = errors.New("--property, --slot and --publication need a target of Debezium's messages, which is Kafka or standard output")
 	}
 	f.rows, f.output = true, func() (event.Store, error) { return target.Open(f.Name, 0) }
 	return err

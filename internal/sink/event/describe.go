@@ -124,10 +124,10 @@ func (r *rows) classify(ctx context.Context, c *Column) error {
 				catalog.Types[id] = t
 			}
 		}
-		r.types, catalog.Types[c.TypeID] = catalog.Types, catalog.Types[c.TypeID]
+		r.types = catalog.Types
 	}
-	t, modifier := r.types[c.TypeID], c.Modifier
-	builtIn := c.TypeID < 10000
+	t, modifier, builtIn := r.types[c.TypeID], c.Modifier, c.TypeID < 10000
+	r.types[c.TypeID] = t // even if the catalog lacks it
 	for t.Base != 0 || t.Element != 0 && !c.Array {
 		next := max(t.Base, t.Element)
 		c.Array, modifier = c.Array || t.Element != 0, max(modifier, t.Modifier)

@@ -77,9 +77,9 @@ type file struct {
 	first        change.LSN
 	temporary    *os.File
 	free, filled chan *batch
-	size         atomic.Int64 // of the batches that have been compressed
-	stop         func()       // after which the rest may be used
-	writer       *parquet.Writer
+	size         atomic.Int64                // of the batches that have been compressed
+	stop         func()                      // after which the rest may be used
+	writer       *parquet.GenericWriter[any] // which is given columns, and no structs
 	failure      error
 }
 
@@ -118,7 +118,7 @@ func (t *Target) newFile(table *event.Table) (_ *file, err error) {
 	if f.temporary, err = temporary(); err != nil {
 		return nil, err
 	}
-	f.writer = parquet.NewWriter(f.temporary, append(options, parquet.NewSchema("row", ordered{group, f.names}))...)
+	f.writer = parquet.NewGenericWriter[any](f.temporary, append(options, parquet.NewSchema("row", ordered{group, f.names}))...)
 	f.stock()
 	var running sync.WaitGroup
 	running.Go(f.compress)
