@@ -42,25 +42,31 @@ func TestLongBacklog(t *testing.T) {
 	must(t, err)
 	p.Source.pileUp(60)
 	run := p.Start()
-	run.Await(bySQL)
-	run.Kill()
-	p.Source.Until("(SELECT count(*) FROM pg_replication_slots) = 1")
 	end := p.Source.SQL("SELECT pg_current_wal_lsn()")
-	run = p.Start()
 	p.level(0)
+	if log := run.Log(); !strings.Contains(log, bySQL) || strings.Contains(log, "cannot read") {
+		t.Error("it did not read the backlog by SQL")
+	}
 
 	t.Log("the slot follows, and the stream goes on after them")
 	p.Source.Until("(SELECT bool_and(confirmed_flush_lsn >= '" + end + "' AND NOT temporary) FROM pg_replication_slots)")
 	p.Source.SQL(touch + "TRUNCATE items")
 	p.level(0)
+	Eventually(t, "the slot has a recent restart point", func() bool {
+		return p.Source.SQL("CHECKPOINT; SELECT bool_and(restart_lsn >= '"+end+"') FROM pg_replication_slots") == "t"
+	})
 	run.Terminate()
 
-	t.Log("a row at fault deep in a backlog is named, and all before it arrives")
+	t.Log("a kill leaves no slot behind, a row at fault deep in a backlog is named, and all before it arrives")
 	p.Target.SQL("SET lockstep.writer = on; DELETE FROM seats WHERE id = 2")
 	p.Source.SQL("UPDATE seats SET seat = seat WHERE id = 1")
 	p.Source.pileUp(160)
 	p.Source.SQL(touch)
 	p.Source.pileUp(60)
+	run = p.Start()
+	run.Await(bySQL)
+	run.Kill()
+	p.Source.Until("(SELECT count(*) FROM pg_replication_slots) = 1")
 	says(t, p.Call("run"), 1, "public.seats", "(id)=(2)", "missing")
 	if rows := p.Target.Int("SELECT count(*) FROM items"); rows != 160_000 {
 		t.Errorf("the target has %d rows, want the 160000 before the fault", rows)

@@ -16,7 +16,7 @@ func TestOutsideDist(t *testing.T) {
 	dir := t.TempDir()
 	build := exec.Command("../scripts/dist", "linux/"+runtime.GOARCH)
 	build.Env = append(os.Environ(), "DIST="+dir, "VERSION=v1.2.3-rc1", "RELEASE_GO=auto") // the Go of the tests, whose cache is warm
-	if output, err := build.CombinedOutput(); err != nil { // which a cold cache can make slower than Spawn allows
+	if output, err := build.CombinedOutput(); err != nil {                                 // which a cold cache can make slower than Spawn allows
 		t.Fatalf("%v\n%s", err, output)
 	}
 	shell := func(script string) Result {

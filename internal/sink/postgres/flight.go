@@ -27,6 +27,7 @@ type flight struct {
 	ctx      context.Context
 	parsing  []*statement
 	expected []expectation
+	sent     int // how many Syncs came before the one that lands it
 	err      error
 	// subject is what the statements being added are about, and failed is the subject of the one that went wrong.
 	subject, failed int
@@ -142,11 +143,13 @@ func (f *flight) watch() func() bool {
 	return context.AfterFunc(f.ctx, f.conn.Abort)
 }
 
-// send lets the server have all that has been added.
+// send lets the server have all that has been added, which must be inside a transaction. The Sync has the server count
+// what follows as idle time, which it may limit.
 func (f *flight) send() {
 	if f.err == nil {
 		defer f.watch()()
-		f.err = f.out.Flush()
+		f.write(f.header('S', 0))
+		f.err, f.sent = f.out.Flush(), f.sent+1
 	}
 }
 
@@ -198,7 +201,10 @@ func (f *flight) readAnswers() {
 		case *pgproto3.ErrorResponse:
 			fail(pgconn.ErrorResponseToPgError(message))
 		case *pgproto3.ReadyForQuery:
-			return
+			if f.sent == 0 {
+				return
+			}
+			f.sent--
 		}
 	}
 }

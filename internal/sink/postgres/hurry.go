@@ -29,7 +29,7 @@ func (s *Sink) mayHurry(batch *change.Batch, changes []change.Change) bool {
 	}
 	var known *change.Layout
 	return !slices.ContainsFunc(changes, func(c change.Change) bool {
-		if c.Layout != known && s.tables[c.Layout] != nil {
+		if c.Layout != known && s.tables[c.Layout] != nil && s.tables[c.Layout].text == batch.Text {
 			known = c.Layout
 		}
 		return c.Layout != known || c.Op == change.Truncate

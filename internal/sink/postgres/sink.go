@@ -250,6 +250,9 @@ var storePositionTypes = []uint32{pgtype.TextOID, pgLSNOID, pgLSNOID, pgtype.Int
 
 // commit stores the position and commits.
 func (s *Sink) commit(ctx context.Context, durably bool) error {
+	if err := s.settle(ctx); err != nil {
+		return err
+	}
 	f := s.flight.start(ctx)
 	if !s.conn.InTransaction() {
 		f.command("BEGIN")

@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"time"
 
 	"lockstep/internal/change"
-	"lockstep/internal/config"
 	"lockstep/internal/pg"
 )
 
@@ -133,7 +131,6 @@ func (s *stream) weighWindows(ctx context.Context) {
 	if s.windows, err = s.source.openWindows(ctx, s.position, s.text); err != nil {
 		return // the wire will do
 	}
-	slog.Info("reading a backlog by SQL", "wal", config.Bytes(slot.WALEnd.Since(s.position)))
 	s.wire.close()
 	s.wire, s.queue, s.run = nil, s.windows.queue, nil
 }
@@ -145,7 +142,10 @@ func (s *stream) leaveWindows(cause error) error {
 	}
 	if s.sealed = true; len(s.batch.Transactions) == 0 {
 		s.windows.close()
-		s.windows, s.queue, s.weighed = nil, nil, time.Now()
+		if s.weighed = time.Now(); s.windows.failure != nil {
+			s.weighed = s.weighed.Add(time.Hour) // a window that was too large would be so again
+		}
+		s.windows, s.queue = nil, nil
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -66,6 +67,7 @@ type windows struct {
 	acked    atomic.Uint64
 	cancel   context.CancelFunc
 	stopped  chan struct{}
+	failure  error // once stopped
 }
 
 // worthWindows reports whether the backlog after a position is long enough, beside the WAL that would be read again.
@@ -95,25 +97,32 @@ func (s *Source) openWindows(ctx context.Context, from change.LSN, text bool) (*
 	go func() {
 		defer close(w.stopped)
 		defer conn.Close()
-		w.end(errors.Join(errWindowsEnd, w.read(ctx, conn)))
+		if w.failure = w.read(ctx, conn); w.failure != nil && ctx.Err() == nil {
+			slog.Warn("cannot read the backlog by SQL, so it is streamed", "error", w.failure)
+		}
+		w.end(errWindowsEnd)
 	}()
 	return w, nil
 }
 
 func (w *windows) read(ctx context.Context, conn *pg.Conn) error {
-	for advanced := time.Now(); ; {
+	for advanced, first := time.Now(), true; ; first = false {
 		if time.Since(advanced) > advanceEvery {
 			if err := w.advance(ctx, conn); err != nil {
 				return err
 			}
 			advanced = time.Now()
 		}
+		from := w.position
 		until, err := w.plan(ctx, conn)
 		if until == 0 {
 			return err
 		}
 		if messages, err := w.fetch(ctx, conn, until); messages < minMessages || err != nil {
 			return err
+		}
+		if first {
+			slog.Info("reading a backlog by SQL", "from", from)
 		}
 	}
 }
