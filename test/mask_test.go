@@ -294,6 +294,24 @@ func TestSelectionThroughMigrationsAndALostSlot(t *testing.T) {
 	p.Target.selects("SELECT (SELECT count(*) FROM users), (SELECT count(*) FROM sales), count FROM total", "20|20|1")
 	showsNothingPrivate(t, "the target and the log", p.Target.everything()+said)
 
+	// DDL that is still in the backlog meets an edit, and then gets round masks in other ways.
+	p.Source.SQL(`CREATE TABLE staff (id int PRIMARY KEY, pin text NOT NULL DEFAULT 'hamlet', token text, nick text, loud text GENERATED ALWAYS AS (upper(token)) STORED);
+		CREATE TABLE badges (token text, loud text GENERATED ALWAYS AS (upper(token)) STORED)`)
+	p.Must("run", "--until", "caught-up")
+	p.Source.SQL("ALTER TABLE staff ADD extra int; INSERT INTO staff VALUES (1, 'planted', 'planted', 'x'); INSERT INTO badges VALUES ('planted')")
+	edit := []string{"--until", "caught-up", "--mask", "*.email=email", "--mask", "users.phone=digits", "--mask", "staff.pin=null",
+		"--exclude-column", "users.secret", "--exclude-column", "*.token", "--include-column", "staff.nick"}
+	answers(t, p.Call("run", append(edit, "--exclude-operation", "log: delete", "--exclude-operation", "staff: delete")...), 1, "would keep its old rows")
+	run = p.Start(edit[2:]...)
+	Eventually(t, "the edit is stored", func() bool { return strings.Contains(run.Log(), "msg=running") })
+	p.Wait()
+	p.Source.SQL("ALTER TABLE staff ALTER nick TYPE text USING token || ''; UPDATE staff SET id = 2; ALTER TABLE badges ALTER loud DROP EXPRESSION; UPDATE badges SET token = 'x'")
+	p.verifyFinds()
+	showsNothingPrivate(t, "the target", p.Target.everything(), "hamlet")
+	p.Source.SQL("CREATE SCHEMA old; ALTER TABLE log SET SCHEMA old; DROP SCHEMA old CASCADE")
+	answers(t, run.Exit(), 1, "it would drop the archive")
+	p.Target.selects("SELECT count(*) FROM old.log", "2")
+
 	if p.Source.Server.Major() >= 15 {
 		p.Source.SQL("CREATE PUBLICATION narrow FOR TABLE plain (id)")
 		answers(t, p.Call("check", "--where", "plain: email <> ''"), 1, "would make updates fail because the publication narrow")

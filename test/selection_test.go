@@ -42,7 +42,7 @@ func TestRowFiltersAndArchives(t *testing.T) {
 		BEGIN; UPDATE sales.orders SET region = 1 WHERE id = 27; UPDATE sales.orders SET region = 7 WHERE id = 27; COMMIT;
 		DELETE FROM sales.orders WHERE id IN (37, 38); INSERT INTO sales.orders VALUES (1000, 7, 'in'), (1001, 6, 'out');
 		ALTER TABLE sales.orders RENAME region TO area; UPDATE sales.orders SET area = 7 WHERE id = 2;
-		UPDATE by_key SET body = 'short' WHERE id < 5; UPDATE by_key SET id = 101 WHERE id = 2; UPDATE by_key SET id = 102 WHERE id = 3; DELETE FROM by_key WHERE id IN (9, 10);
+		UPDATE by_key SET body = 'short' WHERE id < 5; UPDATE by_key SET id = 101 WHERE id = 2; UPDATE by_key SET id = id + 200 WHERE id IN (15, 16); UPDATE by_key SET id = 102 WHERE id = 3; DELETE FROM by_key WHERE id IN (9, 10);
 		UPDATE tags SET n = 10 - n WHERE tag = 'a'; UPDATE tags SET tag = 'A' WHERE tag = 'b'; INSERT INTO parts VALUES (1, 'x'), (2, 'y'); UPDATE parts SET kind = 'xx';
 		DELETE FROM archive WHERE id <= 3; INSERT INTO archive VALUES (1, 'again', 1), (11, '2', 1); UPDATE archive SET id = 3 WHERE id = 4; TRUNCATE archive;
 		INSERT INTO archive VALUES (5, '5', 5)`)
@@ -128,7 +128,7 @@ func TestEditingTheSelectionLive(t *testing.T) {
 	p := NewPipeline(t)
 	p.Source.SQL(`CREATE TABLE orders (id int PRIMARY KEY, region int, n int); INSERT INTO orders SELECT g, g % 3, 0 FROM generate_series(1, 60000) g;
 		CREATE TABLE ticks (n int PRIMARY KEY); CREATE TABLE spare (n int PRIMARY KEY); INSERT INTO spare VALUES (1); INSERT INTO ticks VALUES (0);
-		CREATE TABLE large (id int PRIMARY KEY, tick int REFERENCES ticks, body text); INSERT INTO large SELECT g, 0, md5(g::text) FROM generate_series(1, 2000) g;
+		CREATE TABLE large (id int PRIMARY KEY, tick int REFERENCES ticks, body text UNIQUE); INSERT INTO large SELECT g, 0, md5(g::text) FROM generate_series(1, 2000) g;
 		CREATE VIEW sizes AS SELECT count(*) FROM large`)
 	file := filepath.Join(t.TempDir(), "lockstep.yaml")
 	edit := func(settings string) { must(t, os.WriteFile(file, []byte(settings), 0o600)) }
@@ -183,8 +183,10 @@ func TestEditingTheSelectionLive(t *testing.T) {
 		return p.Target.Int("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'orders'::regclass") > 0
 	}
 	Eventually(t, "the load is held up", waiting)
-	p.Source.SQL("INSERT INTO ticks VALUES (1); INSERT INTO large VALUES (0, 1, 'late'); UPDATE large SET body = 'new' WHERE id < 9; DELETE FROM orders WHERE id < 9; INSERT INTO spare VALUES (2)")
+	p.Source.SQL("INSERT INTO ticks VALUES (1); INSERT INTO large VALUES (0, 1, 'late'); UPDATE large SET body = 'new' || id WHERE id < 9; DELETE FROM orders WHERE id < 9; INSERT INTO spare VALUES (2)")
+	p.Source.SQL(`DO $$ BEGIN FOR i IN 1..70 LOOP UPDATE large SET body = concat(i, ' ', (id + i) % 2001); COMMIT; END LOOP; END $$`) // several full batches
 	Eventually(t, "the others stream", func() bool { return p.Target.Int("SELECT count(*) FROM ticks") == 2 })
+	p.Source.SQL("BEGIN; UPDATE large SET body = 'aside' WHERE id = 1; UPDATE large SET body = '70 71' WHERE id = 2; UPDATE large SET body = '70 72' WHERE id = 1; COMMIT")
 	p.Source.SQL("INSERT INTO ticks VALUES (2); ALTER TABLE large ADD extra int DEFAULT 5; INSERT INTO ticks VALUES (3)")
 	Eventually(t, "a schema change waits", func() bool { return strings.Contains(run.Log(), "a schema change has to wait") })
 	p.Target.selects("SELECT count(*) FROM orders", "40000")

@@ -133,6 +133,10 @@ func (c *checker) checkAdded(ctx context.Context, added []*change.Table, stored 
 		if !occupied[table.ID] {
 			continue
 		}
+		if table.Private() {
+			c.add(Obstacle, "drop it from the target", "%s is to be added with masks or without some columns, but the target still has its old rows", table)
+			continue
+		}
 		removal, ours := stored.Departed[table.Quoted()]
 		if ours {
 			ours, err = pg.Value[bool](ctx, c.to.conn, "SELECT NOT EXISTS (SELECT FROM ONLY "+table.Quoted()+" WHERE age(xmin) <= age($1::text::xid))", removal)

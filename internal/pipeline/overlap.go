@@ -42,7 +42,9 @@ func (p *Pipeline) loadBeside(ctx context.Context, sink change.Overlapper, snaps
 	err = p.stream(ctx, 0, func() bool { return len(filled) > 0 || p.Pressed != nil && p.Pressed() })
 	if errors.Is(err, errSchemaChange) {
 		slog.Info(err.Error())
-	} else if err != nil {
+		_, err = p.Sink.Resume(ctx) // so that it holds no locks meanwhile
+	}
+	if err != nil {
 		cancel()
 		<-filled
 		return err

@@ -32,7 +32,10 @@ const (
 	tidsAtOnce = 50_000
 )
 
-var errTargetFailed = errors.New("the target refused the rows")
+var (
+	errSourceFailed = errors.New("the source could not be read")
+	errTargetFailed = errors.New("the target refused the rows")
+)
 
 // Copy moves the rows that meet a condition. They commit together with whatever the SQL in also does.
 func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) error {
@@ -58,7 +61,9 @@ func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) err
 			if err == nil {
 				err = buffer.Flush()
 			}
-			read <- err
+			if read <- err; err != nil { // the target logs what it is told, and the source's words may quote a value
+				err = errSourceFailed
+			}
 			writer.CloseWithError(err)
 		}()
 		targetErr = target.Atomically(ctx, func() error {

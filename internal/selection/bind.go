@@ -14,8 +14,12 @@ import (
 	"lockstep/internal/sqltext"
 )
 
-// sealedRule stands among a view's rules if new columns stay out although the table may have no mask.
-const sealedRule = "sealed"
+// These stand among a view's rules beside the user's.
+const (
+	sealedRule   = "sealed"  // new columns stay out, although the table may have no mask
+	derivedRule  = "derived" // these columns are, or were, generated from private ones
+	columnPrefix = "column "
+)
 
 // binding is one table on its way to a view.
 type binding struct {
@@ -41,7 +45,7 @@ func (c *catalog) binding(source, previous *change.Table) binding {
 	return b
 }
 
-func columnRule(pattern config.Columns) string { return "column " + pattern.String() }
+func columnRule(pattern config.Columns) string { return columnPrefix + pattern.String() }
 
 func rulesOf(table *change.Table) map[string][]int16 {
 	if table == nil || table.View == nil {
@@ -188,7 +192,10 @@ func (s *Selector) bindColumns(ctx context.Context, b *binding, view *change.Vie
 			if hidden[c.Number] = !fits; fits {
 				view.Masks[c.Number] = fitted
 			}
-		case sealed && !s.lists(b.source, c):
+		case s.admits(b, c):
+		case c.Generated == "" && slices.Contains(rulesOf(b.previous)[derivedRule], c.Number): // it has kept what it was computed from
+			hidden[c.Number], b.rules[derivedRule] = true, append(b.rules[derivedRule], c.Number)
+		case sealed:
 			hidden[c.Number] = !b.vouchesFor(c, misnamed)
 		}
 		if masked || hidden[c.Number] {
@@ -198,7 +205,7 @@ func (s *Selector) bindColumns(ctx context.Context, b *binding, view *change.Vie
 	table.Columns = nil
 	for i, c := range b.source.Columns {
 		if c.Generated != "" && (c.Private && c.Default == "" || sqltext.Parse(c.Default).Mentions(private...)) {
-			hidden[c.Number] = true // it would give them away
+			hidden[c.Number], b.rules[derivedRule] = true, append(b.rules[derivedRule], c.Number) // it would give them away
 		}
 		fitted, masked := view.Masks[c.Number]
 		if c.Private = masked || hidden[c.Number]; c.Private {
@@ -228,6 +235,20 @@ func (s *Selector) lists(source *change.Table, c change.Column) bool {
 	return slices.ContainsFunc(s.IncludeColumns, func(p config.Columns) bool { return matches(p.Table, source) && p.MatchesColumn(c.Name) })
 }
 
+// admits is lists, but a listing does not cover a column that has since been filled from a private one.
+func (s *Selector) admits(b *binding, c change.Column) (admitted bool) {
+	for _, p := range s.IncludeColumns {
+		if rule := "tainted " + p.String(); !matches(p.Table, b.source) || !p.MatchesColumn(c.Name) {
+			continue
+		} else if slices.Contains(b.tainted, c.Number) || slices.Contains(rulesOf(b.previous)[rule], c.Number) {
+			b.rules[rule] = append(b.rules[rule], c.Number)
+		} else {
+			admitted = true
+		}
+	}
+	return admitted
+}
+
 // vouchesFor reports whether a column of a sealed table has been in the clear all along.
 func (b *binding) vouchesFor(c change.Column, misnamed bool) bool {
 	switch {
@@ -254,6 +275,14 @@ func leavesOut(table *change.Table, column string) bool {
 
 // difference says why the rows that one view has made will not do for the next, or returns "".
 func (s *Selector) difference(before, after *change.Table, rewritten bool) string {
+	reason := otherRows(before, after, rewritten)
+	if reason == "" && !s.Events && !sameSkips(before, after) {
+		return "other operations are left out"
+	}
+	return reason
+}
+
+func otherRows(before, after *change.Table, rewritten bool) string {
 	changed := func(number int16) bool {
 		was, now := before.Source().Numbered(number), after.Source().Numbered(number)
 		return rewritten && was != nil && now != nil && was.Version != now.Version
@@ -273,9 +302,6 @@ func (s *Selector) difference(before, after *change.Table, rewritten bool) strin
 		case before.Source().Numbered(c.Number) != nil && (before.Numbered(c.Number) == nil) != (after.Numbered(c.Number) == nil):
 			return "other columns are left out"
 		}
-	}
-	if !s.Events && !sameSkips(before, after) {
-		return "other operations are left out"
 	}
 	return ""
 }

@@ -65,6 +65,9 @@ func (s *Selector) carryOver(ctx context.Context, b *binding, rule string) (*cha
 		if other == nil || !other.Filtered() || other.View.Filter.Rule != rule || other.View.Filter.Unfit {
 			continue
 		}
+		if other == b.previous && regenerated(other.Source(), b.source, rule) {
+			return nil, nil
+		}
 		filter, retyped := *other.View.Filter, false
 		filter.Inputs = slices.Clone(filter.Inputs)
 		for i, input := range filter.Inputs {
@@ -83,6 +86,15 @@ func (s *Selector) carryOver(ctx context.Context, b *binding, rule string) (*cha
 		return &filter, nil
 	}
 	return nil, nil
+}
+
+// regenerated reports whether a generated column that a rule names is now computed otherwise. Its test has the expression.
+func regenerated(before, after *change.Table, rule string) bool {
+	return slices.ContainsFunc(before.Columns, func(was change.Column) bool {
+		now := after.Numbered(was.Number)
+		return was.Generated != "" && sqltext.Parse(rule).Mentions(was.Name) &&
+			(now == nil || now.Generated == "" || now.Default != was.Default && (!was.Private || before.File != after.File))
+	})
 }
 
 // spell returns a filter's test with the names that its inputs have in a table.

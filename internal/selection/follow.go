@@ -1,6 +1,7 @@
 package selection
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"maps"
@@ -8,6 +9,7 @@ import (
 	"strings"
 
 	"lockstep/internal/change"
+	"lockstep/internal/mask"
 	"lockstep/internal/schema"
 	"lockstep/internal/sqltext"
 )
@@ -126,6 +128,9 @@ func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, know
 		if t.Before != nil {
 			tables = append(tables, t.Before)
 		}
+		if loss := archiveLoss(t, out); loss != "" {
+			command.Problem = cmp.Or(command.Problem, loss)
+		}
 		if t.Before != nil && t.After != nil && !inheritsChange(t, out.Tables) {
 			drops, adds := privateChanges(t.Before, t.After)
 			first, last = append(first, drops...), append(last, adds...)
@@ -164,6 +169,37 @@ func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, know
 	return nil
 }
 
+// archiveLoss says what a command would destroy that only an archive has, or returns "". The editor can spare one only
+// from DROP TABLE, and only if its parents are spared too.
+func archiveLoss(t change.TableChange, all *change.SchemaChange) string {
+	if t.Before == nil || !t.Before.Archive() {
+		return ""
+	}
+	if t.After == nil {
+		takesAlong := func(other change.TableChange) bool {
+			return other.After == nil && !other.Before.Archive() && slices.Contains(family(t.Before.Source()), other.Before.Source().FullName())
+		}
+		if all.Command.Tag != "DROP TABLE" || slices.ContainsFunc(all.Tables, takesAlong) {
+			return "it would drop the archive " + t.Before.String()
+		}
+		return ""
+	}
+	for _, c := range t.After.Columns {
+		if remasked(t.Before, t.After, c.Number) {
+			return "the archive " + t.Before.String() + " could not convert the masked values of " + c.Name
+		}
+	}
+	return ""
+}
+
+// remasked reports whether a column has a new type that its masked values do not convert to.
+func remasked(before, after *change.Table, number int16) bool {
+	was, now := before.Numbered(number), after.Numbered(number)
+	old, _ := before.Mask(number)
+	next, _ := after.Mask(number)
+	return was != nil && now != nil && was.Type != now.Type && !mask.Alike(old, next)
+}
+
 // inheritsChange reports whether altering another of the tables alters this one too.
 func inheritsChange(t change.TableChange, all []change.TableChange) bool {
 	parents := family(t.Before.Source())[1:]
@@ -181,16 +217,16 @@ func privateChanges(before, after *change.Table) (first, last []string) {
 	for _, c := range after.Source().Columns {
 		was, now := before.Numbered(c.Number), after.Numbered(c.Number)
 		old, wasMasked := before.Mask(c.Number)
-		mask, masked := after.Mask(c.Number)
+		next, masked := after.Mask(c.Number)
 		retyped := was != nil && now != nil && (masked || wasMasked) && (was.Type != now.Type || was.Collation != now.Collation)
-		if was != nil && (now == nil || retyped && (old.Type != mask.Type || mask.Width != 0 && (old.Width == 0 || mask.Width < old.Width)) && after.Lapse() != "") {
-			first, was = append(first, schema.Conform(only(before, *was), only(before))...), nil // its values would not convert
+		if was != nil && (now == nil || remasked(before, after, c.Number)) {
+			first, was = append(first, schema.Conform(only(before, *was), only(before))...), nil
 		}
 		switch {
 		case now == nil:
 		case was == nil && (masked || before.Source().Numbered(c.Number) != nil):
 			last = append(last, schema.Conform(only(after), only(after, *now))...)
-		case retyped:
+		case retyped || was != nil && old != next: // a new mask may take a default or a NOT NULL away
 			renamed := *was
 			renamed.Name = now.Name
 			last = append(last, schema.Conform(only(after, renamed), only(after, *now))...)

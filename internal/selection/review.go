@@ -134,6 +134,8 @@ func (r *review) revise(before, after, today *change.Table) {
 	}
 	if before.Archive() && !r.Events {
 		r.reviseArchive(before, after)
+	} else if after.Archive() && !before.Archive() && otherRows(before, after, false) != "" {
+		r.refuse("make the other change first, and add --exclude-operation once it is done", "%s would keep its old rows as an archive, although %s", before, reason)
 	}
 	if reason != "" && !r.Events { // its columns stay as they are on the target until a Load replaces the rows
 		kept := withRules(before, rulesOf(after)).Lapsed(reason)
@@ -147,8 +149,8 @@ func (r *review) revise(before, after, today *change.Table) {
 
 // ruled reports whether a mask or an exclusion names a column.
 func ruled(table *change.Table, c change.Column) bool {
-	for _, numbers := range rulesOf(table) {
-		if slices.Contains(numbers, c.Number) {
+	for rule, numbers := range rulesOf(table) {
+		if strings.HasPrefix(rule, columnPrefix) && slices.Contains(numbers, c.Number) {
 			return true
 		}
 	}
@@ -162,6 +164,9 @@ func (r *review) reviseArchive(before, after *change.Table) {
 			r.refuse("keep its --exclude-operation; or add --drop-removed", "%s would lose the rows that it has kept and the source has deleted", before)
 		}
 		return
+	}
+	if after.Filtered() && (!before.Filtered() || !sameFilter(before.View.Filter, after.View.Filter)) {
+		r.warn("delete them by hand, under SET lockstep.writer = on", "%s is an archive, so it keeps the rows that its new filter leaves out", before)
 	}
 	for _, c := range before.Columns {
 		was, _ := before.Mask(c.Number)

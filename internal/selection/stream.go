@@ -25,6 +25,7 @@ type stream struct {
 	batch change.Batch
 
 	verdicts []int32 // for each change to a filtered table, where those on its old and new rows are
+	doubts   []doubt
 	buffer   []byte
 	old, new []change.Value
 	inputs   []change.Value
@@ -102,7 +103,7 @@ func (s *stream) look(ctx context.Context, in *change.Batch) error {
 	for _, t := range s.tests {
 		t.forgetIfFull()
 	}
-	s.verdicts = s.verdicts[:0]
+	s.verdicts, s.doubts = s.verdicts[:0], s.doubts[:0]
 	var k *cut
 	for i := range in.Changes {
 		c := &in.Changes[i]
@@ -125,8 +126,24 @@ func (s *stream) look(ctx context.Context, in *change.Batch) error {
 			s.ask(k, c)
 		}
 	}
-	return s.answer(ctx)
+	if err := s.answer(ctx); err != nil {
+		return err
+	}
+	for _, d := range s.doubts {
+		if !d.withheld && !d.test.verdicts[d.old] && d.test.verdicts[d.new] {
+			s.lapse(d.cut, leftOut)
+		}
+	}
+	return nil
 }
+
+// doubt is an update that lacks a large value, which matters if its new key brings it into the filter.
+type doubt struct {
+	*cut
+	old, new int32
+}
+
+const leftOut = "the source left a large value out of a row that may have crossed its filter"
 
 func (s *stream) ask(k *cut, c *change.Change) {
 	s.split(k, c)
@@ -141,10 +158,10 @@ func (s *stream) ask(k *cut, c *change.Change) {
 		}
 		verdicts[side] = k.test.ask(s.inputs)
 	}
-	// Only a whole old row has the large values that an update leaves out. A row with a new key may be about to arrive.
-	moves := c.Op == change.Update && c.Old != nil && !k.blind && verdicts[0] != verdicts[1]
-	if !sent || moves && slices.ContainsFunc(k.fields, func(i int) bool { return s.new[i].Unchanged() }) {
-		s.lapse(k, "the source left a large value out of a row that may have crossed its filter")
+	if !sent {
+		s.lapse(k, leftOut)
+	} else if c.Op == change.Update && c.Old != nil && !k.blind && slices.ContainsFunc(k.fields, func(i int) bool { return s.new[i].Unchanged() }) {
+		s.doubts = append(s.doubts, doubt{k, verdicts[0], verdicts[1]})
 	}
 	s.verdicts = append(s.verdicts, verdicts[0], verdicts[1])
 }

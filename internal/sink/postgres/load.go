@@ -96,6 +96,7 @@ func (l *load) CatchUp(ctx context.Context, batch *change.Batch) error {
 	if batch.Schema != nil && len(batch.Schema.Tables) > 0 {
 		return change.ErrMoved
 	}
+	batch.More = false // no position would say how far a hurry had come, so each batch is committed by itself
 	changes := slices.DeleteFunc(batch.Changes, func(c change.Change) bool { return l.skipped[skip{Commit: batch.Transactions[c.Transaction].Commit}] })
 	if err := l.applyRows(ctx, batch, changes); err != nil || batch.Partial || !l.Sink.conn.InTransaction() {
 		return err

@@ -85,6 +85,11 @@ func (s *Sink) revise(ctx context.Context, revision selection.Revision, edited c
 		}
 	}
 	if member.Table = revision.After; revision.Reason != "" {
+		if edited.Hides() { // they quote rows as they used to arrive
+			if err := s.conn.Run(ctx, "DELETE FROM lockstep.conflict WHERE pipeline = $1 AND table_name = $2", s.ID, revision.Before.String()); err != nil {
+				return err
+			}
+		}
 		return s.invalidate(ctx, s.conn, revision.Reason, member)
 	}
 	return store.SaveMembers(ctx, s.conn, s.ID, member)
