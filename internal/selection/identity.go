@@ -23,9 +23,9 @@ func (s *Selector) needsOldRows(table *change.Table) bool {
 	outsideKey := func(input change.Column) bool {
 		return !slices.Contains(source.Key, source.Numbered(input.Number).Name)
 	}
-	// A sink of events looks large values up by the key.
+	// A sink of events looks large values up by the key, in rows that an archive's source may have deleted.
 	masked := func(name string) bool { _, masked := table.Mask(source.Column(name).Number); return masked && s.Events }
-	return len(table.Key) < len(source.Key) || slices.ContainsFunc(table.Key, masked) ||
+	return len(table.Key) < len(source.Key) || slices.ContainsFunc(table.Key, masked) || s.Events && table.Archive() && !table.Skips(change.Update) ||
 		table.Filtered() && slices.ContainsFunc(table.View.Filter.Inputs, outsideKey)
 }
 
@@ -59,7 +59,7 @@ func (s *Selector) narrow(ctx context.Context, conn *pg.Conn, tables []*change.T
 
 // widenAll comes before a snapshot, so that every change after it has what it needs.
 func (s *Selector) widenAll(ctx context.Context) error {
-	if s.Guest || !s.Hides() && len(s.Filters) == 0 {
+	if s.Guest || !s.Hides() && len(s.Filters)+len(s.Skips) == 0 {
 		return nil
 	}
 	return s.Primary.Use(ctx, func(conn *pg.Conn) error {
