@@ -69,7 +69,7 @@ func TestOutsideSnowflakeTables(t *testing.T) {
 	says(t, p.Call("check"), 1, "has rows that this pipeline did not write", `two of its columns would be named "ID"`)
 	says(t, p.Call("run", "--table", "public.people"), 1, "has rows that this pipeline did not write")
 	s.Want("SELECT * FROM raw.people", "mine")
-	s.SQL("DELETE FROM raw.people")
+	s.SQL("CREATE OR REPLACE TABLE raw.people (note VARCHAR)")
 	says(t, p.Call("check"), 1, `it would be "RAW"."PEOPLE" in Snowflake, and so would`)
 	p.Source.SQL("DROP SCHEMA other CASCADE; DROP TABLE twins")
 	p.Must("run", "--until", "caught-up")
@@ -95,6 +95,33 @@ func TestOutsideSnowflakeTables(t *testing.T) {
 	s.Want(own, "OWNERS\ndefault@RAW_state_0")
 	p.Must("drop", "--yes")
 	s.Want(own, "")
+}
+
+func TestOutsideSnowflakeOddMigrations(t *testing.T) {
+	t.Parallel()
+	s := NewSnowflake(t)
+	p := s.From("CREATE TABLE zero (f float8 PRIMARY KEY); INSERT INTO zero VALUES (0)", "")
+	p.Must("run", "--until", "caught-up")
+	p.Source.SQL("UPDATE zero SET f = '-0'; CREATE TABLE bare (); INSERT INTO bare DEFAULT VALUES; ALTER TABLE bare ADD n int; INSERT INTO bare VALUES (1)")
+	p.Source.SQL(`ALTER TABLE bare ADD "N" int; INSERT INTO bare VALUES (2, 2)`)
+	says(t, p.Call("run"), 1, `would be named "N"`, "--exclude-column")
+	p.Must("run", "--until", "caught-up", "--exclude-column", `public.bare."N"`)
+	s.Want("SELECT COUNT(*) FROM public.zero", "1")
+	s.Want("SELECT * FROM public.bare ORDER BY n NULLS FIRST", "NULL\n1\n2")
+}
+
+func TestOutsideSnowflakeSparesATableMadeDuringTheCopy(t *testing.T) {
+	t.Parallel()
+	s := NewFakesnow(t)
+	p := s.From("CREATE TABLE t AS SELECT 1 AS n", "")
+	s.Tap(p, func(_ string, body []byte, pass func()) {
+		if bytes.Contains(body, []byte(`INSERT INTO \"LOCKSTEP\".\"default_copy`)) {
+			_, _ = s.client.Query("CREATE TABLE public.t AS SELECT 7 AS n")
+		}
+		pass()
+	})
+	says(t, p.Call("run", "--until", "caught-up"), 1, "has rows that this pipeline did not write")
+	s.Want("SELECT n FROM public.t", "7")
 }
 
 func TestOutsideSnowflakeLetsTheWarehouseSleep(t *testing.T) {

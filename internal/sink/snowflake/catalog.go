@@ -14,8 +14,7 @@ import (
 func (o *output) Check(ctx context.Context, tables []*event.Table, _ bool) (stops []change.Stop, err error) {
 	c, err := o.survey(ctx)
 	for i := 0; err == nil && i < len(tables); i++ {
-		var stop *change.Stop
-		if stop, err = o.admit(ctx, c, tables[i]); stop != nil {
+		if stop := o.admit(c, tables[i]); stop != nil {
 			stops = append(stops, *stop)
 		}
 	}
@@ -26,65 +25,63 @@ func (o *output) Check(ctx context.Context, tables []*event.Table, _ bool) (stop
 type catalog struct {
 	schemas map[string]bool
 	tables  map[change.Name]bool
+	filled  map[change.Name]bool // those with rows, and views
 	owners  map[change.Name]owner
 }
 
-type owner struct{ pipeline, source string }
+type owner struct {
+	pipeline, source string
+	shown            bool // a copy has been put in sight, so the rows under this name are the pipeline's
+}
 
 func (o *output) survey(ctx context.Context) (*catalog, error) {
-	c := &catalog{schemas: map[string]bool{}, tables: map[change.Name]bool{}, owners: map[change.Name]owner{}}
-	rows, err := o.list(ctx, "SELECT TABLE_SCHEMA, TABLE_NAME FROM INFORMATION_SCHEMA.TABLES")
+	c := &catalog{schemas: map[string]bool{}, tables: map[change.Name]bool{}, filled: map[change.Name]bool{}, owners: map[change.Name]owner{}}
+	// Unlike a query of the table, ROW_COUNT sees past row access policies.
+	rows, err := o.list(ctx, "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ROW_COUNT FROM INFORMATION_SCHEMA.TABLES")
 	if err != nil {
 		return nil, err
 	}
 	for _, row := range rows {
-		c.schemas[row[0]], c.tables[change.Name{Schema: row[0], Name: row[1]}] = true, true
+		name := change.Name{Schema: row[0], Name: row[1]}
+		c.schemas[name.Schema], c.tables[name], c.filled[name] = true, true, row[2] != "BASE TABLE" || row[3] != "0"
 	}
-	if rows, err = o.list(ctx, "SELECT SCHEMA_NAME, TABLE_NAME, PIPELINE, SOURCE_TABLE FROM "+owners); errors.Is(err, errMissing) {
+	if rows, err = o.list(ctx, "SELECT SCHEMA_NAME, TABLE_NAME, PIPELINE, SOURCE_TABLE, SHOWN FROM "+owners); errors.Is(err, errMissing) {
 		return c, nil
 	}
 	for _, row := range rows {
-		c.owners[change.Name{Schema: row[0], Name: row[1]}] = owner{row[2], row[3]}
+		c.owners[change.Name{Schema: row[0], Name: row[1]}] = owner{row[2], row[3], row[4] == "1"}
 	}
 	return c, err
 }
 
 // admit notes a table as the pipeline's in the catalog, or says why it cannot be written.
-func (o *output) admit(ctx context.Context, c *catalog, t *event.Table) (*change.Stop, error) {
+func (o *output) admit(c *catalog, t *event.Table) *change.Stop {
 	name, source := o.visible(t), t.String()
-	stop := &change.Stop{Table: source, Remedy: "rename it on the source, or leave it out with --exclude-table"}
+	stop := &change.Stop{Table: source, Remedy: "leave it out with --exclude-table"}
 	var names []string
 	for _, retired := range t.Retired {
 		names = append(names, change.Quote(fold(retired)))
 	}
 	for _, column := range o.columns(t) {
 		if slices.Contains(names, column.name) {
-			stop.Cause, stop.Remedy = "two of its columns would be named "+column.name+" in Snowflake", "rename one on the source, or leave it out with --exclude-column"
-			return stop, nil
+			stop.Cause, stop.Remedy = "two of its columns would be named "+column.name+" in Snowflake", "leave one out with --exclude-column"
+			return stop
 		}
 		names = append(names, column.name)
 	}
 	switch holder, held := c.owners[name]; {
-	case len(t.Columns) == 0:
-		stop.Cause, stop.Remedy = "a table in Snowflake needs a column", "add one on the source, or leave the table out with --exclude-table"
 	case name.Schema == ownSchema || name.Schema == "INFORMATION_SCHEMA":
 		stop.Cause = "the schema " + name.Schema + " is reserved in the target"
 	case held && holder.pipeline != o.pipeline:
 		stop.Cause, stop.Remedy = fmt.Sprintf("the pipeline %s writes %s", holder.pipeline, name.Quoted()), "give another database or schema in the target's URL, or lockstep drop that pipeline"
 	case held && holder.source != source:
 		stop.Cause = fmt.Sprintf("it would be %s in Snowflake, and so would %s", name.Quoted(), holder.source)
-	case !held && c.tables[name]:
-		rows, err := o.list(ctx, "SELECT 1 FROM "+name.Quoted()+" LIMIT 1")
-		if err != nil {
-			return nil, err
-		}
-		if len(rows) > 0 {
-			stop.Cause, stop.Remedy = name.Quoted()+" in Snowflake has rows that this pipeline did not write", "empty, rename or drop that table, or give another database or schema in the target's URL"
-		}
+	case !holder.shown && c.filled[name]:
+		stop.Cause, stop.Remedy = name.Quoted()+" in Snowflake has rows that this pipeline did not write", "empty, rename or drop that table, or give another database or schema in the target's URL"
 	}
 	if stop.Cause != "" {
-		return stop, nil
+		return stop
 	}
-	c.owners[name] = owner{o.pipeline, source}
-	return nil, nil
+	c.owners[name] = owner{o.pipeline, source, c.owners[name].shown}
+	return nil
 }

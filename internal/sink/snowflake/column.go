@@ -37,10 +37,16 @@ type column struct {
 	convert func(out, in []byte) ([]byte, error)
 }
 
+// placeholder is the column of a table that has none, which Snowflake does not allow.
+var placeholder = column{name: `"LOCKSTEP_NO_COLUMNS"`, declared: "BOOLEAN", value: "CAST(NULL AS BOOLEAN)"}
+
 // path names a column as the option text does.
 func path(t *event.Table, column string) string { return t.Schema + "." + t.Name.Name + "." + column }
 
 func (o *output) columns(t *event.Table) []column {
+	if len(t.Columns) == 0 {
+		return []column{placeholder}
+	}
 	columns := make([]column, len(t.Columns))
 	for i, source := range t.Columns {
 		if slices.Contains(o.asText, path(t, source.Name)) {

@@ -22,6 +22,7 @@ type plan struct {
 	*catalog
 	drops   []string
 	owned   []string // rows for the table of owners, which go in early so that a crash leaves no table without one
+	shown   []string // the sources of those that come into sight
 	creates []string // of schemas
 	ddl     []string
 	dml     []string // for the commit's transaction
@@ -52,6 +53,9 @@ func (o *output) define(ctx context.Context) (dml []string, err error) {
 	for rows := range slices.Chunk(p.owned, 1000) {
 		statements = append(statements, "INSERT INTO "+owners+" VALUES "+strings.Join(rows, ", "))
 	}
+	for sources := range slices.Chunk(p.shown, 1000) {
+		statements = append(statements, fmt.Sprintf("UPDATE %s SET SHOWN = 1 WHERE PIPELINE = %s AND SOURCE_TABLE IN (%s)", owners, literal(p.pipeline), strings.Join(sources, ", ")))
+	}
 	if err = o.run(ctx, slices.Concat(statements, p.creates, p.ddl)...); err == nil && len(p.creates) > 0 {
 		err = o.run(ctx, "USE SCHEMA "+ownSchema) // to create a schema also makes it the current one
 	}
@@ -70,25 +74,31 @@ func (p *plan) drop(t *event.Table) {
 		p.giveUp(t)
 	}
 	name := p.visible(t)
-	if p.owners[name] != (owner{p.pipeline, t.String()}) {
+	holder := p.owners[name]
+	if holder.pipeline != p.pipeline || holder.source != t.String() {
 		return
 	}
-	p.drops = append(p.drops, p.fence(), "DROP TABLE IF EXISTS "+name.Quoted(),
+	if holder.shown {
+		p.drops = append(p.drops, p.fence(), "DROP TABLE IF EXISTS "+name.Quoted())
+		delete(p.tables, name)
+		delete(p.filled, name)
+	}
+	p.drops = append(p.drops,
 		fmt.Sprintf("DELETE FROM %s WHERE SCHEMA_NAME = %s AND TABLE_NAME = %s", owners, literal(name.Schema), literal(name.Name)))
 	delete(p.owners, name)
-	delete(p.tables, name)
 }
 
 func (p *plan) add(ctx context.Context, e *event.TableEvent) error {
 	t, name := e.Table, p.visible(e.Table)
 	_, held := p.owners[name]
-	if stop, err := p.admit(ctx, p.catalog, t); err != nil {
-		return err
-	} else if stop != nil {
+	if stop := p.admit(p.catalog, t); stop != nil {
 		return stop
 	}
+	if !t.Filling && !p.owners[name].shown {
+		p.shown = append(p.shown, literal(t.String()))
+	}
 	if !held {
-		p.owned = append(p.owned, fmt.Sprintf("(%s, %s, %s, %s)", literal(name.Schema), literal(name.Name), literal(p.pipeline), literal(t.String())))
+		p.owned = append(p.owned, fmt.Sprintf("(%s, %s, %s, %s, 0)", literal(name.Schema), literal(name.Name), literal(p.pipeline), literal(t.String())))
 	}
 	if !p.schemas[name.Schema] {
 		p.schemas[name.Schema], p.creates = true, append(p.creates, "CREATE SCHEMA IF NOT EXISTS "+change.Quote(name.Schema))
@@ -120,6 +130,9 @@ func (p *plan) alter(before, t *event.Table) {
 		if before == nil || before.Column(c.source) == nil {
 			p.ddl = append(p.ddl, fmt.Sprintf("ALTER TABLE %s ADD COLUMN IF NOT EXISTS %s %s", p.home(t), c.name, c.declared))
 		}
+	}
+	if len(t.Columns) > 0 && (before == nil || len(before.Columns) == 0) {
+		p.ddl = append(p.ddl, p.fence(), fmt.Sprintf("ALTER TABLE %s DROP COLUMN IF EXISTS %s", p.home(t), placeholder.name))
 	}
 	for _, retired := range t.Retired {
 		if before == nil || before.Column(retired) != nil {

@@ -55,7 +55,7 @@ func (p *part) insert() string {
 // else stays as it is.
 func (p *part) mergeByKey() string {
 	key := slices.DeleteFunc(slices.Clone(p.columns), func(c column) bool { return !c.key })
-	byKey := "PARTITION BY " + join(key, ", ", func(c column) string { return fmt.Sprintf("R:c%d::VARCHAR", c.index) })
+	byKey := "PARTITION BY " + join(key, ", ", func(c column) string { return c.value })
 	values := join(p.columns, ", ", func(c column) string {
 		if !p.gaps[c.index].Load() {
 			return c.fill("{value} AS C{n}")

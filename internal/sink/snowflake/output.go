@@ -28,6 +28,8 @@ const (
 	idleInterval = time.Hour
 	// readPause keeps a command that waits from filling the account's query history.
 	readPause = 200 * time.Millisecond
+	// madeHere is the comment on ownSchema, unless that was there before.
+	madeHere = "Made by Lockstep"
 	// fenced is what Snowflake fails to read as a number when a process writes that has been replaced.
 	fenced = "the turn is "
 )
@@ -118,10 +120,10 @@ func (o *output) Claim(ctx context.Context) (map[string][]byte, error) {
 	o.load, o.writers, o.events, o.own = newLoad(), nil, nil, map[string][]byte{formatKey: []byte(format)}
 	turn := rand.Text()
 	for _, statement := range []string{
-		"CREATE SCHEMA IF NOT EXISTS " + ownSchema,
+		"CREATE SCHEMA IF NOT EXISTS " + ownSchema + " COMMENT = " + literal(madeHere),
 		"USE SCHEMA " + ownSchema,
 		"CREATE TABLE IF NOT EXISTS " + o.state() + " (NAME VARCHAR, CONTENT VARCHAR)",
-		"CREATE TABLE IF NOT EXISTS " + owners + " (SCHEMA_NAME VARCHAR, TABLE_NAME VARCHAR, PIPELINE VARCHAR, SOURCE_TABLE VARCHAR)",
+		"CREATE TABLE IF NOT EXISTS " + owners + " (SCHEMA_NAME VARCHAR, TABLE_NAME VARCHAR, PIPELINE VARCHAR, SOURCE_TABLE VARCHAR, SHOWN INT)",
 		"CREATE TEMPORARY STAGE " + o.stage,
 		"CREATE TEMPORARY TABLE " + staging + " (R VARIANT)",
 		o.mergeState(fmt.Sprintf("SELECT %s AS NAME, %s AS CONTENT", literal(turnKey), literal(turn))),
@@ -235,7 +237,8 @@ func (o *output) tidy(ctx context.Context, keys []string) error {
 	return o.run(ctx, drops...)
 }
 
-// Drop implements event.Store. Lane 0 takes along what the lanes share. The schema goes with the last pipeline.
+// Drop implements event.Store. Lane 0 takes along what the lanes share. The schema goes with the last pipeline,
+// if Lockstep made it.
 func (o *output) Drop(ctx context.Context) error {
 	tables, err := o.list(ctx, "SELECT TABLE_NAME FROM INFORMATION_SCHEMA.TABLES WHERE TABLE_TYPE <> 'TEMPORARY TABLE' AND TABLE_SCHEMA = "+literal(ownSchema))
 	if err != nil || len(tables) == 0 {
@@ -255,7 +258,14 @@ func (o *output) Drop(ctx context.Context) error {
 		}
 	}
 	if statements = append(statements, "DROP TABLE IF EXISTS "+o.state()); others == 0 {
-		statements = append(statements, "DROP SCHEMA IF EXISTS "+ownSchema)
+		statements = append(statements, "DROP TABLE IF EXISTS "+owners)
+		made, err := o.list(ctx, fmt.Sprintf("SELECT 1 FROM INFORMATION_SCHEMA.SCHEMATA WHERE SCHEMA_NAME = %s AND COMMENT = %s", literal(ownSchema), literal(madeHere)))
+		if err != nil {
+			return err
+		}
+		if len(made) > 0 {
+			statements = append(statements, "DROP SCHEMA IF EXISTS "+ownSchema)
+		}
 	}
 	defer o.close()
 	return o.run(ctx, statements...)

@@ -55,7 +55,7 @@ func (o *output) part(t *event.Table) *part {
 	defer o.load.mu.Unlock()
 	p := o.load.parts[t.Copy]
 	if p == nil {
-		p = &part{id: len(o.load.parts), table: o.home(t), columns: o.columns(t), key: t.Key, gaps: make([]atomic.Bool, len(t.Columns))}
+		p = &part{id: len(o.load.parts), table: o.home(t), columns: o.columns(t), key: t.Key, gaps: make([]atomic.Bool, max(len(t.Columns), 1))}
 		o.load.parts[t.Copy] = p
 	}
 	return p
