@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
 )
 
 func TestBothWays(t *testing.T) {
@@ -20,7 +22,7 @@ func TestBothWays(t *testing.T) {
 	both := func(query, want string) { t.Helper(); a.has(query, want); b.has(query, want) }
 	a.SQL(`CREATE TABLE users (id serial PRIMARY KEY, name text); CREATE TABLE visits (who text);
 		CREATE TABLE notes (id int PRIMARY KEY, body text, version int); INSERT INTO notes SELECT g, 'old', 1 FROM generate_series(1, 6) g;
-		CREATE TABLE versions (LIKE notes INCLUDING ALL); INSERT INTO versions SELECT * FROM notes WHERE id < 3`)
+		CREATE TABLE versions (LIKE notes INCLUDING ALL); INSERT INTO versions SELECT * FROM notes WHERE id < 4`)
 	refused(t, p.Call("check", "--both-ways", "--on-conflict", "source-wins", "--on-conflict", "notes=target-wins"),
 		"source-wins cannot converge", "notes=target-wins cannot converge", "would collide", "public.users_id_seq", "--interleave-sequences")
 	run := p.Start("--both-ways", "--on-conflict", "latest-wins", "--on-conflict", "versions=latest-wins:version", "--interleave-sequences")
@@ -39,7 +41,8 @@ func TestBothWays(t *testing.T) {
 	run.Terminate()
 	a.SQL("UPDATE notes SET body = 'first' WHERE id IN (1, 3); DELETE FROM notes WHERE id = 5; INSERT INTO notes VALUES (7, 'first'); UPDATE versions SET body = 'a', version = id + 1")
 	b.SQL(`UPDATE notes SET body = 'first' WHERE id IN (2, 4); DELETE FROM notes WHERE id = 6; UPDATE notes SET body = 'last' WHERE id IN (1, 5);
-		DELETE FROM notes WHERE id = 3; INSERT INTO notes VALUES (7, 'gone again'); DELETE FROM notes WHERE id = 7; UPDATE versions SET body = 'b', version = 2`)
+		DELETE FROM notes WHERE id = 3; INSERT INTO notes VALUES (7, 'gone again'); DELETE FROM notes WHERE id = 7; UPDATE versions SET body = 'b', version = 2 WHERE id < 3;
+		UPDATE versions SET body = body WHERE id = 3`)
 	a.SQL("UPDATE notes SET body = 'last' WHERE id IN (2, 6); DELETE FROM notes WHERE id = 4")
 	// It is the commit that counts, not the statement.
 	slow := a.Connect()
@@ -50,7 +53,7 @@ func TestBothWays(t *testing.T) {
 	must(t, err)
 	p.Must("verify") // with no run up, it applies both directions
 	both("SELECT id, body FROM notes ORDER BY id", "1|last 2|last 5|last 6|last 8|last")
-	both("SELECT id, body FROM versions ORDER BY id", "1|b 2|a")
+	both("SELECT id, body FROM versions ORDER BY id", "1|b 2|a 3|a")
 
 	// Each end changes the schema while the other goes on writing under the old names.
 	a.SQL("ALTER TABLE notes RENAME body TO text; ALTER TABLE notes DROP version, ADD stars int DEFAULT 3; ALTER TABLE notes RENAME TO memos; DROP TABLE visits")
@@ -95,7 +98,7 @@ func TestBothWays(t *testing.T) {
 func TestBothWaysStopsAtAConflictByDefault(t *testing.T) {
 	t.Parallel()
 	p := NewPipeline(t)
-	p.Source.SQL("CREATE TABLE items (id int PRIMARY KEY, name text)")
+	p.Source.SQL("CREATE TABLE items (id int PRIMARY KEY, name text); CREATE TABLE log (line text)")
 	p.catchUp("--both-ways")
 	p.Source.SQL("INSERT INTO items VALUES (1, 'a')")
 	p.Target.SQL("INSERT INTO items VALUES (1, 'b')")
@@ -105,6 +108,14 @@ func TestBothWaysStopsAtAConflictByDefault(t *testing.T) {
 	p.catchUp("--on-conflict", "latest-wins")
 	p.SameRows()
 	p.Source.has("SELECT name FROM items", "b")
+
+	p.Target.SQL("INSERT INTO log VALUES ('unsent')")
+	p.Source.SQL("TRUNCATE log")
+	if result := p.Call("run", "--until", "caught-up"); result.Code != 0 { // with no key, nothing can tell that row from the rest
+		refused(t, result, "truncated a table that others write to")
+		p.Must("resync", "--yes")
+	}
+	p.SameRows()
 }
 
 // With so few keys and values, rows are often put back as they were, and versions and unique values often tie.
@@ -211,7 +222,7 @@ func TestConflictingWritesConverge(t *testing.T) {
 		}
 	}
 	for _, end := range ends {
-		end.has("SELECT count(DISTINCT kind) FROM lockstep.conflict WHERE kind <> 'truncate_changed'", "6")
+		end.has("SELECT count(DISTINCT table_name) FROM lockstep.conflict", "6")
 	}
 }
 
@@ -240,4 +251,34 @@ func TestBothWaysWithAChoiceOfTables(t *testing.T) {
 	b.SQL("INSERT INTO shop_late VALUES (1); INSERT INTO shop_orders VALUES (3)")
 	p.catchUp()
 	a.has("SELECT count(*), to_regclass('shop_late') FROM shop_orders", "3|")
+}
+
+// Every transaction on both ends writes the same few rows, in an order that no batch can keep to.
+func TestHotRowsOnBothEndsDoNotStarveThePipeline(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.Source.SQL(`CREATE TABLE tills (id int PRIMARY KEY, n int); CREATE TABLE shops (LIKE tills INCLUDING ALL);
+		INSERT INTO tills SELECT generate_series(0, 9), 0; INSERT INTO shops VALUES (0, 0)`)
+	p.Start("--both-ways", "--on-conflict", "merge")
+	p.Wait()
+	var sales atomic.Int64
+	var stops []func()
+	for _, db := range []*Database{p.Source, p.Target, p.Source, p.Target} {
+		stops = append(stops, keepDoing(db, time.Millisecond, func(ctx context.Context, conn *pgconn.PgConn) error {
+			_, err := conn.Exec(ctx, fmt.Sprintf("UPDATE tills SET n = n + 1 WHERE id = %d; SELECT pg_sleep(0.002); UPDATE shops SET n = n + 1", rand.IntN(10))).ReadAll()
+			if sales.Add(1); err != nil {
+				t.Errorf("the application's statement failed: %v", err)
+			}
+			return err
+		}))
+		defer stops[len(stops)-1]()
+	}
+	Eventually(t, "sales are being made", func() bool { return sales.Load() > 400 })
+	p.Wait()
+	for _, stop := range stops {
+		stop()
+	}
+	p.Wait()
+	p.SameRows()
+	p.Target.has("SELECT sum(n), (SELECT n FROM shops) FROM tills", fmt.Sprintf("%d|%[1]d", sales.Load()))
 }

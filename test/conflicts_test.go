@@ -141,9 +141,10 @@ func TestChangingThePolicyShutsTheGuardAgain(t *testing.T) {
 	t.Parallel()
 	p := NewPipeline(t)
 	p.Source.SQL(`CREATE TABLE parts (id int PRIMARY KEY, n int) PARTITION BY RANGE (id); CREATE TABLE parts_1 PARTITION OF parts FOR VALUES FROM (0) TO (100);
-		INSERT INTO parts VALUES (1, 0), (2, 0)`)
+		INSERT INTO parts VALUES (1, 0), (2, 0); CREATE TABLE lenient (id int UNIQUE DEFERRABLE)`)
 	refused(t, p.Call("check", "--on-conflict", "nothing=merge", "--on-conflict", "latest-wins:absent", "--on-conflict", "parts_9*=merge:absent"),
-		"matches no table", "lack a column", "no merge function absent")
+		"matches no table", "lack a column", "no merge function absent", "deferrable constraint")
+	p.Source.SQL("DROP TABLE lenient")
 	if result := p.Call("run", "--on-conflict", "newest"); result.Code != 2 || !result.Says("latest-wins") {
 		t.Errorf("an unknown policy: %s", result)
 	}
@@ -210,6 +211,20 @@ func TestConflictsAreKeptWithinBounds(t *testing.T) {
 	p.Target.has("SELECT min(id), count(*), (SELECT sum(count) FROM lockstep.conflict_count) FROM lockstep.conflict", "101|2500|100100")
 }
 
+func TestTheFirstCopyKeepsTheTargetsOwnRows(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	const tables = "CREATE TABLE items (id int PRIMARY KEY, name text, n int); CREATE TABLE totals (id int PRIMARY KEY, n int);"
+	p.Source.SQL(tables + `INSERT INTO items VALUES (1, 'same', 1), (2, 'source', 1), (3, E'a\tb\\N\n', NULL); INSERT INTO totals VALUES (1, 5), (2, 5);
+		CREATE TABLE orders (item int REFERENCES items); INSERT INTO orders VALUES (3); CREATE MATERIALIZED VIEW tally AS SELECT count(*) FROM items`)
+	p.Target.SQL(tables + "INSERT INTO items VALUES (1, 'same', 1), (2, 'own', 1), (4, 'own', 1); INSERT INTO totals VALUES (1, 5), (2, 7)")
+	refused(t, p.Call("run", "--on-conflict", "items=source-wins", "--on-conflict", "totals=merge"), "already holds rows in public.totals")
+	p.catchUp("--on-conflict", "items=source-wins", "--on-conflict", "totals=latest-wins:n")
+	p.Target.has(`SELECT id, to_json(name), n FROM items ORDER BY id`, `1|"same"|1 2|"source"|1 3|"a\tb\\N\n"| 4|"own"|1`)
+	p.Target.has("SELECT n, (SELECT * FROM tally), (SELECT count(*) FROM pg_constraint WHERE contype = 'f') FROM totals ORDER BY id", "5|4|1 7|4|1")
+	p.Target.has("SELECT table_name, key FROM lockstep.conflict ORDER BY 1", "public.items|(id)=(2) public.totals|(id)=(2)")
+}
+
 // A long backlog is sent ahead of its answers, and its transactions are cut into batches.
 func TestAFewConflictsInALongBacklog(t *testing.T) {
 	t.Parallel()
@@ -223,4 +238,39 @@ func TestAFewConflictsInALongBacklog(t *testing.T) {
 	p.catchUp()
 	p.Target.has("SELECT count(*), sum(n) FROM hits", "250000|250201")
 	p.Target.has("SELECT count(DISTINCT key), bool_or(c::text ~ 'planted') FROM lockstep.conflict c", "2|f")
+}
+
+// A row in conflict goes by way of text, and must come out with the same bytes whatever the application's settings.
+func TestConflictsKeepEveryValueExact(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.Source.SQL(`CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('low', 'high'); CREATE TYPE spot AS (x int, y text); CREATE DOMAIN small AS int NOT NULL DEFAULT 0;
+		CREATE TABLE "Odd one" (gone int, "At" timestamptz, k numeric, "se""rial" int GENERATED ALWAYS AS IDENTITY, n small, twice int GENERATED ALWAYS AS (n * 2) STORED,
+			m mood, s spot, list text[], j json, b bytea, f float8, pad char(4), yes bool, ip inet, span interval, place point, mail citext UNIQUE, during int4range,
+			PRIMARY KEY ("At", k), EXCLUDE USING gist (during WITH &&));
+		ALTER TABLE "Odd one" DROP gone; INSERT INTO "Odd one" ("At", k) SELECT '2020-01-02 03:04+00', g FROM generate_series(1, 6) g;
+		CREATE TABLE pairs (a int, b int, c int, PRIMARY KEY (a, b)); CREATE TABLE keys (id uuid PRIMARY KEY);
+		CREATE FUNCTION theirs(anyelement, anyelement, anyelement) RETURNS anyelement LANGUAGE sql AS 'SELECT $3'`)
+	for round, policy := range []string{"latest-wins", "merge:theirs"} {
+		p.catchUp("--both-ways", "--on-conflict", "latest-wins", "--on-conflict", `"Odd one"=`+policy)
+		const habits = "SET timezone = 'Asia/Kolkata'; SET datestyle = 'German'; SET bytea_output = escape; SET extra_float_digits = -3;"
+		write := func(db *Database, n int) {
+			db.SQL(habits + fmt.Sprintf(`UPDATE "Odd one" SET n = %[1]d, m = 'high', s = ROW(NULL, NULL), list = '[0:2]={"a\"b",NULL,"\\,"}', j = '{"a":  %[1]d, "a": 2}',
+					b = '\x00ff', f = 0.1::float8 + 0.2, pad = 'a', yes = true, ip = '10.0.0.1', span = '1 mon -3 days', place = '(1,2)' WHERE k IN (1, 2);
+				INSERT INTO pairs VALUES (1, %[2]d, %[1]d); INSERT INTO keys VALUES (md5('%[2]d')::uuid)`, n, round))
+		}
+		write(p.Source, 10+round)
+		p.Source.SQL(fmt.Sprintf(`UPDATE "Odd one" SET k = round(k, %d) WHERE k = 6`, round+1))
+		write(p.Target, 20+round)
+		if round == 0 {
+			p.Source.SQL(`UPDATE "Odd one" SET mail = 'ann' WHERE k = 3; UPDATE "Odd one" SET during = '[1,5)' WHERE k = 4`)
+			p.Target.SQL(`UPDATE "Odd one" SET mail = 'ANN', during = '[4,9)' WHERE k = 5`)
+			p.Source.SQL(habits + `DELETE FROM "Odd one" WHERE k = 2`)
+		}
+		want := p.Target.SQL(`SELECT t FROM "Odd one" t WHERE k = 1`)
+		p.catchUp()
+		p.SameRows()
+		p.Source.has(`SELECT t FROM "Odd one" t WHERE k = 1`, want)
+		p.Source.has(`SELECT k FROM "Odd one" ORDER BY k`, "1 5 6.0"+strings.Repeat("0", round))
+	}
 }

@@ -54,6 +54,9 @@ func (p Policy) String() string {
 	return text
 }
 
+// AddsCounters reports whether it is the merge that comes with Lockstep.
+func (p Policy) AddsCounters() bool { return p.Resolution == Merge && p.Function == "" }
+
 // Given reports whether any of the settings is there.
 func (c Conflicts) Given() bool { return len(c.Policies) > 0 || c.BothWays || c.Interleave }
 
@@ -97,9 +100,10 @@ func (c Conflicts) Shares(table *change.Table) bool {
 	return c.BothWays || c.For(table).Resolution != Stop
 }
 
-// Blends reports whether the first copy can add a table's rows to those that the target already has.
+// Blends reports whether the first copy can add a table's rows to those that the target already has. Counters cannot
+// be, since nothing says how much of them the two have in common.
 func (c Conflicts) Blends(table *change.Table) bool {
-	return !c.BothWays && c.Shares(table) && len(table.Key) > 0 && !table.Unlogged
+	return !c.BothWays && !c.For(table).AddsCounters() && c.Shares(table) && len(table.Key) > 0 && !table.Unlogged
 }
 
 // SharesAny reports whether others may write to some table on the target.

@@ -121,7 +121,7 @@ func (e *engine) closeBack(ctx context.Context) error {
 	if err != nil || slices.ContainsFunc(members, func(m store.Member) bool { return m.Table.Kind == change.Ordinary && m.State == store.Ready }) {
 		return err
 	}
-	if len(members) == 0 && e.follower().Copied {
+	if e.follower().Copied && !slices.ContainsFunc(members, func(m store.Member) bool { return m.Table.Kind == change.Ordinary }) {
 		return nil
 	}
 	err = e.withBack(ctx, func(ctx context.Context, back *engine) error { return back.drain(ctx) })
@@ -288,7 +288,7 @@ func (v *verifier) onlyUnsent(ctx context.Context, at *view, comparison reconcil
 	}
 	err = at.target.Read(ctx, func(conn *pg.Conn) error {
 		only, err = pg.Value[bool](ctx, conn, `SELECT NOT EXISTS (SELECT FROM unnest($3::text[]) text WHERE NOT EXISTS (SELECT FROM lockstep.written
-			WHERE pipeline = $1 AND relation = $2::text::regclass AND key IN (0, hashtextextended(text COLLATE "C", 0))))`, v.id(), d.Source.Quoted(), keys)
+			WHERE pipeline = $1 AND relation = $2::text::regclass AND key IN (0, 1, hashtextextended(text COLLATE "C", 0))))`, v.id(), d.Source.Quoted(), keys)
 		return err
 	})
 	return only, err

@@ -48,7 +48,7 @@ func (c *checker) policies(ctx context.Context) error {
 		return nil
 	}
 	k.shared = slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary || t.Unlogged || !k.Shares(t) })
-	for _, check := range []func(context.Context) error{k.bothWays, k.edits, k.oldRows, k.sessions, k.arguments, k.clocks, k.collisions} {
+	for _, check := range []func(context.Context) error{k.bothWays, k.edits, k.oldRows, k.constraints, k.sessions, k.arguments, k.clocks, k.collisions} {
 		if err := check(ctx); err != nil {
 			return err
 		}
@@ -147,15 +147,11 @@ func (k *policyChecker) oldRows(ctx context.Context) error {
 	if names := k.those(store.HasVirtualColumn); len(names) > 0 {
 		k.add(Obstacle, remedy, "PostgreSQL cannot send the old rows of tables with a virtual column, so their conflicts would go unseen: %s", some(names))
 	}
-	ids := make([]uint32, len(k.shared))
-	for i, table := range k.shared {
-		ids[i] = table.ID
-	}
 	partly, err := pg.Values[string](ctx, k.from.conn, `SELECT format('%s (in %s)', c.oid::regclass, pubname) FROM pg_publication_tables t
 		JOIN pg_publication p USING (pubname) JOIN pg_namespace n ON nspname = schemaname JOIN pg_class c ON (relname, relnamespace) = (tablename, n.oid)
 		WHERE NOT pubname ^@ 'lockstep' AND (pubupdate OR pubdelete) AND c.oid = ANY ($1) AND relreplident <> 'f'
 			AND (EXISTS (SELECT FROM pg_publication_rel r WHERE (prpubid, prrelid) = (p.oid, c.oid) AND to_jsonb(r) ->> 'prattrs' IS NOT NULL)
-				OR to_jsonb(p) ->> 'pubgencols' = 'n' AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped))`, ids)
+				OR to_jsonb(p) ->> 'pubgencols' = 'n' AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped))`, k.sharedIDs())
 	if len(partly) > 0 {
 		k.add(Obstacle, "publish all their columns there, or "+remedy,
 			"a conflict policy needs REPLICA IDENTITY FULL, under which updates fail on tables that another publication has only some columns of: %s", some(partly))
@@ -167,6 +163,35 @@ func (k *policyChecker) oldRows(ctx context.Context) error {
 		k.add(Change, "", "source: set REPLICA IDENTITY FULL on %d tables, until lockstep drop; target: let others write to them once they are copied", len(k.shared))
 	}
 	return err
+}
+
+func (k *policyChecker) sharedIDs() []uint32 { return (&checker{tables: k.shared}).tableIDs() }
+
+// constraints names those that PostgreSQL does not check for the rows that Lockstep writes.
+func (k *policyChecker) constraints(ctx context.Context) error {
+	kinds := []struct {
+		level                      Level
+		condition, problem, remedy string
+	}{
+		{Obstacle, "contype IN ('p', 'u', 'x') AND condeferrable", "rows that collide under a deferrable constraint would both be kept, unseen",
+			"make the constraints NOT DEFERRABLE, or give their tables the policy stop"},
+		{Warning, "contype = 'f' AND conparentid = 0", "a row that one end adds while the other deletes the row that it refers to is left an orphan",
+			"delete such rows on one end only, or mark them as deleted"},
+	}
+	for _, kind := range kinds {
+		names, err := pg.Values[string](ctx, k.from.conn, "SELECT format('%I on %s', conname, conrelid::regclass) FROM pg_constraint WHERE conrelid = ANY ($1) AND "+
+			kind.condition+" ORDER BY 1", k.sharedIDs())
+		if err != nil {
+			return err
+		}
+		if len(names) > 0 {
+			k.add(kind.level, kind.remedy, "%s: %s", kind.problem, some(names))
+		}
+	}
+	if !k.conflicts().SharesAny() {
+		k.add(Warning, "have the application retry on 40P01", "a transaction that deadlocks with one of Lockstep's which has run for about a second can be the one that fails")
+	}
+	return nil
 }
 
 // sessions checks that foreign keys and triggers can act for the application and not for Lockstep.
@@ -196,6 +221,10 @@ func (k *policyChecker) arguments(ctx context.Context) error {
 		k.add(Obstacle, "correct its name, or give them another with --on-conflict PATTERN=POLICY", "these tables lack a column that their policy names: %s", some(lacking))
 	}
 	for _, policy := range k.Policies {
+		if policy.AddsCounters() && len(policy.Counters) == 0 {
+			k.add(Warning, "name the counters: merge:add_counters(COLUMN, ...)",
+				"%s adds up every number that is in no key, also a price that both ends set or insert", policy)
+		}
 		found := policy.Function == ""
 		for _, s := range []*side{k.to, k.from} {
 			if found || s == k.from && !k.fresh {

@@ -58,9 +58,12 @@ func SetGate(ctx context.Context, conn *pg.Conn, end *End, gate Gate) error {
 	})
 }
 
-// markEchoSQL keeps the rows that are loaded into one end of a pipeline that goes both ways from going back.
-const markEchoSQL = `IF pg_catalog.current_setting('lockstep.echo', true) OPERATOR(pg_catalog.<>) '' THEN
-	PERFORM pg_catalog.pg_logical_emit_message(true, '` + change.EchoPrefix + `', pg_catalog.current_setting('lockstep.echo')); END IF; `
+// markEchoSQL keeps the rows that are loaded into one end of a pipeline that goes both ways from going back. The key is
+// in no setting, where the code of a table's owner could read it.
+func (g gatepost) markEchoSQL() string {
+	return fmt.Sprintf(`IF current_setting('lockstep.echo', true) = %[1]s AND pg_has_role(session_user, current_user, 'USAGE') THEN
+		PERFORM pg_logical_emit_message(true, %s, echo_key) FROM lockstep.pipeline WHERE id = %[1]s; END IF; `, pg.Literal(g.id), pg.Literal(change.EchoPrefix))
+}
 
 // set replaces the gate's functions. The caller has a transaction open.
 func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string) error {
@@ -79,11 +82,11 @@ func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string
 			RAISE read_only_sql_transaction USING MESSAGE = %s, HINT = 'To repair something here by hand: SET lockstep.writer = on';
 			END IF;`, xid, pg.Literal(message))
 	}
-	body := markEchoSQL + refusal
+	body := g.markEchoSQL() + refusal
 	if gate == Guarded { // a guard with an argument is on a table that others may write to
-		body = markEchoSQL + "IF TG_NARGS > 0 THEN RETURN NULL; END IF; " + refusal
+		body = g.markEchoSQL() + "IF TG_NARGS > 0 THEN RETURN NULL; END IF; " + refusal
 	}
-	err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
+	err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
 		g.function("gate"), pg.Literal("BEGIN "+body+" RETURN NULL; END"), g.function("fence")))
 	if err != nil || gate != Fenced {
 		return err

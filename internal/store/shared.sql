@@ -18,14 +18,12 @@ SET search_path = pg_catalog, pg_temp SET datestyle = 'ISO, MDY' SET intervalsty
 SET extra_float_digits = 3 SET bytea_output = hex SET lc_monetary = 'C' SET jit = off AS $$
 DECLARE
   columns text := (SELECT string_agg('r.' || quote_ident(name), ', ') FROM unnest(lockstep.key_of(TG_RELID)) name);
-  keys_in text := 'SELECT hashtextextended(ROW(' || columns || ')::text COLLATE "C", 0) FROM ';
+  keys_in text := coalesce('SELECT hashtextextended(ROW(' || columns || ')::text COLLATE "C", 0) FROM ', 'SELECT DISTINCT 1 FROM ');
   keys text := CASE WHEN TG_OP = 'TRUNCATE' THEN 'SELECT 0' ELSE concat_ws(' UNION ',
     CASE WHEN TG_OP <> 'INSERT' THEN keys_in || CASE TG_LEVEL WHEN 'ROW' THEN '(SELECT ($3).*) r' ELSE 'lockstep_old r' END END,
     CASE WHEN TG_OP <> 'DELETE' THEN keys_in || CASE TG_LEVEL WHEN 'ROW' THEN '(SELECT ($4).*) r' ELSE 'lockstep_new r' END END) END;
 BEGIN
-  IF columns IS NOT NULL THEN
-    EXECUTE 'INSERT INTO lockstep.written (pipeline, relation, key) SELECT $1, $2, * FROM (' || keys || ') keys' USING TG_ARGV[0], TG_RELID, OLD, NEW;
-  END IF;
+  EXECUTE 'INSERT INTO lockstep.written (pipeline, relation, key) SELECT $1, $2, * FROM (' || keys || ') keys' USING TG_ARGV[0], TG_RELID, OLD, NEW;
   RETURN NULL;
 END $$;
 
@@ -42,8 +40,10 @@ DECLARE
   child boolean := EXISTS (SELECT FROM pg_inherits WHERE inhrelid = target);
 BEGIN
   RETURN (SELECT string_agg(CASE WHEN event IS NULL THEN format('DROP TRIGGER %I ON %s', tgname, target) ELSE format(
-      'CREATE OR REPLACE TRIGGER %1$I AFTER %2$s ON %3$s %4$s WHEN (current_setting(''lockstep.applying'', true) IS DISTINCT FROM %5$L)
-       EXECUTE FUNCTION lockstep.note_write(%5$L); ALTER TABLE ONLY %3$s ENABLE ALWAYS TRIGGER %1$I', prefix || suffix, event, target, how, id) END, '; ')
+      'CREATE OR REPLACE TRIGGER %1$I AFTER %2$s ON %3$s %4$s 
+       WHEN (current_setting(''lockstep.applying'', true) IS DISTINCT FROM %5$L OR pg_has_role(session_user, %6$s::oid, ''USAGE'') IS NOT TRUE)
+       EXECUTE FUNCTION lockstep.note_write(%5$L); ALTER TABLE ONLY %3$s ENABLE ALWAYS TRIGGER %1$I', prefix || suffix, event, target, how, id,
+      (SELECT nspowner FROM pg_namespace WHERE nspname = 'lockstep')) END, '; ')
     FROM (SELECT * FROM (VALUES
         ('rows', 'INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', child),
         ('insert', 'INSERT', 'REFERENCING NEW TABLE lockstep_new', NOT child),

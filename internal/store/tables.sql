@@ -127,7 +127,7 @@ CREATE TABLE lockstep.postponed (id bigint PRIMARY KEY, tag text NOT NULL, body 
 CREATE TABLE lockstep.written (
   pipeline text NOT NULL,
   relation oid NOT NULL,
-  key bigint NOT NULL,                      -- a hash; zero for a TRUNCATE
+  key bigint NOT NULL,                      -- a hash; 0 for a TRUNCATE, and 1 in a table with no key
   xid bigint NOT NULL DEFAULT pg_current_xact_id()::text::bigint & 4294967295,
   at timestamptz NOT NULL DEFAULT clock_timestamp(),
   beaten boolean NOT NULL DEFAULT false     -- it has lost a conflict

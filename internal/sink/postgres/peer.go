@@ -19,6 +19,7 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"time"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
@@ -51,6 +52,7 @@ type peer struct {
 	outbox     []note
 	batch      *change.Batch   // the one that is being exchanged
 	seen       int             // how many of the batch's transactions the outbox has as seen
+	heard      time.Time       // when a batch last had anything in it
 	unfinished bool            // the last batch had changes of a transaction that goes on
 	shapes     []*change.Table // from the last note that had any
 	lastDDL    int64           // the latest of this end's schema changes that layouts allow for
@@ -59,11 +61,7 @@ type peer struct {
 }
 
 // exchange is applyRows with the batch's notes in their places.
-func (s *Sink) exchange(ctx context.Context, batch *change.Batch, changes []change.Change, arrived bool) error {
-	notes, err := readNotes(batch)
-	if err != nil {
-		return err
-	}
+func (s *Sink) exchange(ctx context.Context, batch *change.Batch, changes []change.Change, notes []note, arrived bool) (err error) {
 	if err := s.emit(ctx, nil); err != nil {
 		return err
 	}

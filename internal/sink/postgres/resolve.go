@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"lockstep/internal/change"
 	"lockstep/internal/config"
@@ -33,8 +35,11 @@ const (
 	merged     = "merged"
 )
 
-// longestRecorded is how many bytes of a value the record of a conflict keeps.
-const longestRecorded = 1 << 20
+const (
+	// longestRecorded is how many bytes of a value the record of a conflict keeps.
+	longestRecorded = 1 << 20
+	reportEvery     = time.Minute
+)
 
 // referee settles one table's conflicts.
 type referee struct {
@@ -148,7 +153,7 @@ func (r *referee) decide(st *step) {
 	st.result = st.remote
 	resolution := r.policy.Resolution
 	if bytes.Equal(st.base, st.local) { // yet the application may have written it, and put it back as it was
-		if resolution == config.LatestWins && !bytes.Equal(st.remote, st.local) && !r.later(st, st) {
+		if resolution == config.LatestWins && !bytes.Equal(st.remote, st.local) && !st.writtenAt.IsZero() && !r.prevails(st, st) {
 			st.kind, st.outcome, st.result, st.disputed = kindOf(st), keptLocal, st.local, true
 		}
 		return
@@ -271,7 +276,10 @@ func (r *referee) conclude(ctx context.Context, steps []*step) error {
 			return err
 		}
 	}
-	r.tellPeer(steps)
+	if r.tellPeer(steps); len(conflicts) > 0 && time.Since(r.reported) > reportEvery {
+		r.reported = time.Now()
+		slog.Info("settling conflicts", "on", r.db.Role, "table", r.t.layout.Table, "see", "lockstep status")
+	}
 	for some := range slices.Chunk(conflicts, rowsPerStatement) {
 		if err := store.RecordConflicts(ctx, r.conn, r.ID, some); err != nil {
 			return err

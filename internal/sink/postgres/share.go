@@ -31,7 +31,7 @@ type Sharing struct {
 func (o Options) settings() pg.Settings {
 	settings := pg.Settings{"synchronous_commit": "off", "lockstep.applying": o.ID} // commits are made durable by Flush
 	if o.Conflicts.BothWays {
-		settings["lockstep.echo"] = o.EchoKey
+		settings["lockstep.echo"] = o.ID
 	}
 	return settings
 }
@@ -146,10 +146,11 @@ func (s *Sink) truncateAround(ctx context.Context, table *change.Table, by chang
 	if policy.Resolution == config.SourceWins {
 		return false, nil
 	}
+	unknown := &change.Stop{Table: table.String(), Position: by.Commit,
+		Cause:  "the other end has truncated a table that others write to, and without a key and latest-wins nothing says which rows are theirs",
+		Remedy: s.resyncRemedy(table.String()) + "; or lockstep skip keeps every row"}
 	if !s.watches(table) {
-		return false, &change.Stop{Table: table.String(), Position: by.Commit,
-			Cause:  fmt.Sprintf("the source has truncated a table that others write to, and under %s nothing says which rows are theirs", policy.Resolution),
-			Remedy: s.resyncRemedy(table.String()) + "; or lockstep skip keeps every row"}
+		return false, unknown
 	}
 	if err := s.conn.Run(ctx, "LOCK ONLY "+table.Quoted()); err != nil {
 		return false, err
@@ -161,9 +162,12 @@ func (s *Sink) truncateAround(ctx context.Context, table *change.Table, by chang
 	if len(kept) == 0 {
 		return false, err
 	}
-	key, err := pg.Value[string](ctx, s.conn, "SELECT string_agg(quote_ident(name), ', ') FROM unnest(lockstep.key_of($1::text::regclass)) name", table.Quoted())
+	key, err := pg.Value[string](ctx, s.conn, "SELECT coalesce(string_agg(quote_ident(name), ', '), '') FROM unnest(lockstep.key_of($1::text::regclass)) name", table.Quoted())
 	if err != nil {
 		return false, err
+	}
+	if key == "" {
+		return false, unknown
 	}
 	_, err = s.conn.AsOwner(ctx, table.FullName(), fmt.Sprintf("DELETE FROM ONLY %s WHERE %s <> ALL ('{%s}')",
 		table.Quoted(), hashOf("ROW("+key+")::pg_catalog.text"), strings.Join(kept, ",")))

@@ -5,13 +5,9 @@ package postgres
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"log/slog"
-	"math/rand/v2"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -19,88 +15,6 @@ import (
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
 )
-
-// giveWay bounds how long a batch waits for a row that the application has locked. That is well below deadlock_timeout, so
-// that where each waits for the other, it is the batch that gives way.
-const giveWay = "SET LOCAL lock_timeout = '100ms'"
-
-// waitAgain comes before the position is written, which only Lockstep locks.
-const waitAgain = "SET LOCAL lock_timeout = 0"
-
-// errOvertaken means that the application wrote a row between two statements of a batch.
-var errOvertaken = fmt.Errorf("the application has written the same rows meanwhile: %w", pg.ErrRetry)
-
-// applyShared is applyRows, as often as the application gets in the way.
-func (s *Sink) applyShared(ctx context.Context, batch *change.Batch) error {
-	arrived := len(batch.Changes) > 0 || s.peer.unfinished
-	s.peer.unfinished = arrived && batch.Partial
-	changes := s.wanted(batch)
-	if s.mayHurry(batch, changes) {
-		return s.hurry(ctx, batch, changes)
-	}
-	if err := s.settle(ctx); err != nil {
-		return err
-	}
-	nested, writing := s.conn.InTransaction(), s.writing
-	if !arrived && len(batch.Notes) == 0 {
-		if nested { // in a long transaction of the source's; see limits
-			return s.conn.Run(ctx, "SELECT")
-		}
-		return nil
-	}
-	begin, undo := "BEGIN", "ROLLBACK"
-	if nested {
-		begin, undo = "SAVEPOINT batch", "ROLLBACK TO batch; RELEASE batch"
-	}
-	for attempt := 1; ; attempt++ {
-		err := s.conn.Run(ctx, begin+"; "+giveWay)
-		if err == nil && s.Conflicts.BothWays {
-			err = s.exchange(ctx, batch, changes, arrived)
-		} else if err == nil {
-			err = s.applyRows(ctx, batch, changes)
-		}
-		if err == nil && nested {
-			err = s.conn.Run(ctx, "RELEASE batch")
-		}
-		if err == nil {
-			return s.sendNotes(ctx)
-		}
-		if !contended(err) && (pg.Transient(err) || errors.Is(err, change.ErrNeedText) || !s.Conflicts.BothWays) {
-			return err
-		}
-		s.writing, s.peer.outbox = writing, nil
-		if undoErr := errors.Join(s.conn.Run(ctx, undo), s.forgetTables(ctx)); undoErr != nil {
-			return undoErr
-		}
-		if again, askErr := s.worthRepeating(ctx, contended(err), nested); !again {
-			return errors.Join(err, askErr)
-		}
-		if attempt == 10 {
-			slog.Warn("waiting for rows that the application has locked", "on", s.db.Role)
-		}
-		if err := pg.Sleep(ctx, rand.N(min(time.Duration(attempt*attempt)*5*time.Millisecond, 2*time.Second))); err != nil {
-			return err
-		}
-	}
-}
-
-const deadlock = "40P01"
-
-// contended reports whether the application got in the way.
-func contended(err error) bool {
-	return errors.Is(err, errOvertaken) || pg.Is(err, pg.LockNotAvailable, deadlock)
-}
-
-// worthRepeating says whether a batch that has been undone could succeed as things stand.
-func (s *Sink) worthRepeating(ctx context.Context, contended, nested bool) (bool, error) {
-	switch {
-	case !contended:
-		return s.noticeLocalDDL(ctx)
-	case nested: // unless the application is waiting for what earlier batches of the transaction have locked
-		return pg.Value[bool](ctx, s.conn, "SELECT NOT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))")
-	}
-	return true, nil
-}
 
 func (s *Sink) policyOf(table *change.Table) config.Policy {
 	if member := s.members[table.ID]; member != nil {

@@ -54,10 +54,12 @@ type Sink struct {
 	writing   change.LSN // the source transaction that last wrote in the open one
 	lastWrite atomic.Uint64
 
-	shareAt  change.LSN             // one past the position from which share has work to do; zero if it has none
-	examined map[*change.Table]bool // the shapes whose triggers it has seen to
-	peer     peer
-	putOff   schema.Plan // what a load has left for after blend
+	shareAt      change.LSN             // one past the position from which share has work to do; zero if it has none
+	examined     map[*change.Table]bool // the shapes whose triggers it has seen to
+	crowdedUntil change.LSN             // up to this transaction, batches lock their tables at the first attempt
+	peer         peer
+	reported     time.Time   // that there are conflicts
+	putOff       schema.Plan // what a load has left for after blend
 
 	tables  map[*change.Layout]*table
 	flight  flight
@@ -121,6 +123,9 @@ func (s *Sink) compressRepairs(ctx context.Context) error {
 	return err
 }
 
+// memberHereSQL is the OID of the target's table for a row of lockstep.member.
+const memberHereSQL = "coalesce((twin ->> 'id')::oid, to_regclass(format('%I.%I', shape ->> 'schema', shape ->> 'name')))"
+
 // reguard notes any guard that has been off since it was put on, and puts it back.
 func (s *Sink) reguard(ctx context.Context) error {
 	type lapsed struct {
@@ -129,7 +134,7 @@ func (s *Sink) reguard(ctx context.Context) error {
 		Tampered bool
 	}
 	tables, err := pg.Rows[lapsed](ctx, s.conn, `SELECT id, nspname, relname, guard <> '' FROM lockstep.member
-		JOIN pg_class c ON c.oid = coalesce((twin ->> 'id')::oid, to_regclass(format('%I.%I', shape ->> 'schema', shape ->> 'name')))
+		JOIN pg_class c ON c.oid = `+memberHereSQL+`
 		JOIN pg_namespace n ON n.oid = relnamespace WHERE pipeline = $1 AND shape ->> 'kind' <> 'm'
 			AND guard IS DISTINCT FROM (SELECT xmin::text FROM pg_trigger WHERE tgrelid = c.oid AND tgname = $2)`, s.ID, store.GuardName(s.ID))
 	for i := 0; i < len(tables) && err == nil; i++ {
