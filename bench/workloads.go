@@ -104,7 +104,7 @@ func workloads(scale float64) []workload {
 		{name: "latency", measure: (*lab).latency, count: n(10 * latencyRate)},
 		{name: "cutover", measure: (*lab).cutover, count: n(100)},
 		{name: "create-table", measure: (*lab).createTable, setup: accounts(10), count: n(500)},
-	}, wideWorkloads(n)...)
+	}, append(wideWorkloads(n), selectionWorkloads(n)...)...)
 }
 
 // transactions repeats a body inside the server, which is far quicker than a
