@@ -36,7 +36,7 @@ type result struct {
 
 const (
 	insertSQL = "INSERT INTO orders SELECT g, g % 9973, now(), g % 100000 / 100.0, 'new', md5(g::text) FROM generate_series"
-	pings     = 300
+	pings     = 200
 	pingEvery = 10 * time.Millisecond
 )
 
@@ -58,7 +58,9 @@ func (l *lab) measure(ctx context.Context, name string, who contender) (r result
 	if err != nil {
 		return r, err
 	}
-	client, err := kgo.NewClient(kgo.SeedBrokers(l.broker), kgo.MetadataMinAge(50*time.Millisecond), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
+	// With the default waits, the consumer could take seconds to turn to a partition that is new.
+	client, err := kgo.NewClient(kgo.SeedBrokers(l.broker), kgo.MetadataMinAge(50*time.Millisecond), kgo.FetchMaxWait(100*time.Millisecond),
+		kgo.FetchIsolationLevel(kgo.ReadCommitted()))
 	if err != nil {
 		return r, err
 	}
@@ -66,7 +68,7 @@ func (l *lab) measure(ctx context.Context, name string, who contender) (r result
 	if _, err := kadm.NewClient(client).CreateTopics(ctx, 3, 1, nil, name+".public.orders", name+".public.pings"); err != nil {
 		return r, err
 	}
-	client.AddConsumeTopics(name + ".public.pings") // only now, or it would look again only after seconds
+	client.AddConsumeTopics(name + ".public.pings")
 	stop := func() error {
 		err := who.stop()
 		for active := true; active && err == nil; err = errors.Join(err, pg.Sleep(ctx, 50*time.Millisecond)) {
@@ -127,7 +129,7 @@ func idOf(r *kgo.Record) int {
 
 // latency is from just before a commit until a read_committed consumer has the record.
 func latency(ctx context.Context, client *kgo.Client, sql func(string) error) (time.Duration, error) {
-	if err := pg.Sleep(ctx, 2*time.Second); err != nil { // for the stream to start
+	if err := pg.Sleep(ctx, time.Second); err != nil { // for the stream to start
 		return 0, err
 	}
 	var sent, received [pings]time.Time
