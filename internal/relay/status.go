@@ -155,8 +155,9 @@ func (l *link) describe(ctx context.Context, v view, s *pair.Status) error {
 		if m := writer.Tables[c.Table.ID]; m != nil {
 			table.Bytes, table.Copied = m.Bytes, m.Bytes
 		}
-		replayed := v.plan.Copies[c.Table.Quoted()] != 0
-		if c.Table.Filling || first.Passed < c.Filled && (replayed || at(c.Start, 0).Position >= first.Floor) {
+		// A copy that was whole when it began, as after a truncate, is only lag unless the plan starts from it.
+		awaited := v.plan.Copies[c.Table.Quoted()] == c.Table.Copy || c.Filled > c.Barrier && at(c.Start, 0).Position >= first.Floor
+		if c.Table.Filling || awaited && first.Passed < c.Filled {
 			table.State, table.Copied, s.Ready = "copying", 0, false
 		}
 		s.Tables = append(s.Tables, table)
