@@ -113,7 +113,7 @@ func (l *lane) sweep(ctx context.Context) error {
 		if k.Round >= l.plan.Base || l.plan.Copies[name.Quoted()] != 0 {
 			continue
 		}
-		e := event.TableEvent{Op: event.Drop, Table: &event.Table{ID: k.ID, Name: name, Copy: k.As}, Place: event.Place{LSN: l.LSN, Time: time.Now()}}
+		e := event.TableEvent{Op: event.Drop, Table: &event.Table{ID: k.ID, Name: name, Copy: k.As, Filling: k.Filling}, Place: event.Place{LSN: l.LSN, Time: time.Now()}}
 		if err := l.out.Define(ctx, &e); err != nil {
 			return err
 		}
@@ -145,6 +145,6 @@ func (l *lane) translate(e *event.TableEvent) (k known, wanted bool) {
 		l.lastCopy = max(l.lastCopy+1, k.As+1, time.Now().UnixMicro())
 		k = known{Name: t.Name, ID: t.ID, From: t.Copy, As: l.lastCopy, Round: l.Round}
 	}
-	e.Table, l.LSN = renumbered(t, k.As), e.LSN
+	e.Table, l.LSN, k.Filling = renumbered(t, k.As), e.LSN, t.Filling
 	return k, true
 }

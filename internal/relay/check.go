@@ -66,8 +66,8 @@ func (l *link) survey(ctx context.Context) (pair.Report, error) {
 		return nil, err
 	}
 	report, err := l.refusals(ctx, copies, true)
-	text := fmt.Sprintf("read %d tables from the %d partitions of %s as the consumer group %s, and keep them and the offsets in %s",
-		len(copies), len(plan.Ends), l.topic.Label(), l.group.Name, l.label)
+	text := fmt.Sprintf("read %d tables from the %d partitions of %s as a consumer group, and keep them and the offsets in %s",
+		len(copies), len(plan.Ends), l.topic.Label(), l.label)
 	return append(report, pair.Finding{Level: pair.Change, Text: text}), err
 }
 
@@ -100,5 +100,5 @@ func (l *link) review(ctx context.Context, plan *plan) (pair.Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	return pair.Report{{Level: pair.Change, Text: fmt.Sprintf("join the consumer group %s, and go on from the offsets in %s", l.group.Name, l.label)}}, nil
+	return pair.Report{{Level: pair.Change, Text: fmt.Sprintf("join the consumer group %s, and go on from the offsets in %s", l.group(plan).Name, l.label)}}, nil
 }

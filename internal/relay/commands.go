@@ -53,7 +53,7 @@ func (r *Relay) Resync(ctx context.Context, confirm pair.Confirm) error {
 	if err := l.replace(ctx, last, plan); err != nil {
 		return err
 	}
-	if err := l.group.Call(ctx, kafka.Call{Note: plan.note()}); err != nil {
+	if err := l.group(plan).Call(ctx, kafka.Call{Note: plan.note()}); err != nil {
 		return err
 	}
 	// It joins even a group that seems to have members, since those may have died or stopped.
@@ -89,6 +89,14 @@ func (l *link) replace(ctx context.Context, last, next *plan) error {
 		}
 		return out.Commit(ctx, map[string][]byte{planKey: encode(next)})
 	})
+	if err != nil {
+		return err
+	}
+	return l.readable(ctx, next)
+}
+
+// readable waits for a plan that has been committed to show, which in a Kafka topic takes a moment.
+func (l *link) readable(ctx context.Context, next *plan) (err error) {
 	for ; err == nil; err = pg.Sleep(ctx, 10*time.Millisecond) {
 		if now, err := l.plan(ctx); err != nil || now != nil && now.Round >= next.Round && (now.Dropped || !next.Dropped) {
 			return err
@@ -111,7 +119,7 @@ func (r *Relay) Drop(ctx context.Context, _ bool, confirm pair.Confirm) ([]strin
 	if last == nil {
 		return []string{"There is no such pipeline, so there is nothing to drop."}, nil
 	}
-	if err := confirm([]string{fmt.Sprintf("End the consumer group %s, and remove the offsets that it keeps in %s.", l.group.Name, l.label)}); err != nil {
+	if err := confirm([]string{fmt.Sprintf("End the consumer group %s, and remove the offsets that it keeps in %s.", l.group(last).Name, l.label)}); err != nil {
 		return nil, err
 	}
 	plan, lines := *last, []string{"The pipeline has been dropped. The rows that it wrote stay, and so does the topic."}
@@ -122,7 +130,7 @@ func (r *Relay) Drop(ctx context.Context, _ bool, confirm pair.Confirm) ([]strin
 	if err := l.disband(ctx, &plan); ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	} else if err != nil {
-		lines = append(lines, fmt.Sprintf("The consumer group %s is left for Kafka to expire; stop any lockstep run that is still in it. (%v)", l.group.Name, err))
+		lines = append(lines, fmt.Sprintf("The consumer group %s is left for Kafka to expire; stop any lockstep run that is still in it. (%v)", l.group(last).Name, err))
 	}
 	// Lanes go from the last, and the plan after them, so that a drop which is interrupted can be repeated.
 	count := int32(len(plan.Ends))
@@ -152,12 +160,12 @@ func (l *link) disband(ctx context.Context, plan *plan) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, 10*kafka.SessionTimeout, errors.New("its members have not left"))
 	defer cancel()
 	for {
-		members, err := l.group.Size(ctx)
+		members, err := l.group(plan).Size(ctx)
 		if err == nil && members == 0 {
-			return l.group.Delete(ctx)
+			return l.group(plan).Delete(ctx)
 		}
 		if err == nil {
-			err = l.group.Call(ctx, kafka.Call{Note: plan.note()})
+			err = l.group(plan).Call(ctx, kafka.Call{Note: plan.note()})
 		}
 		if err == nil {
 			err = pg.Sleep(ctx, listenEvery)

@@ -2,6 +2,7 @@ package relay
 
 import (
 	"context"
+	"crypto/rand"
 	"slices"
 	"strings"
 	"time"
@@ -29,9 +30,9 @@ func (l *link) draft(ctx context.Context, last *plan, patterns []string) (*plan,
 	if err != nil {
 		return nil, nil, err
 	}
-	p := &plan{Version: version, Topic: l.topic.Prefix, Journal: head.ID, Selection: l.Selection, Round: time.Now().UnixMicro(), Ends: head.Ends, Copies: map[string]int64{}}
+	p := &plan{Version: version, ID: rand.Text(), Topic: l.topic.Prefix, Journal: head.ID, Selection: l.Selection, Round: time.Now().UnixMicro(), Ends: head.Ends, Copies: map[string]int64{}}
 	if last != nil {
-		p.Selection, p.Round, p.Base, p.Resyncs = last.Selection, max(p.Round, last.Round+1), last.Base, last.Resyncs+1
+		p.ID, p.Selection, p.Round, p.Base, p.Resyncs = last.ID, last.Selection, max(p.Round, last.Round+1), last.Base, last.Resyncs+1
 	}
 	if last == nil || patterns == nil {
 		p.Base, patterns = p.Round, nil

@@ -71,9 +71,8 @@ func laneOf(partition int32) int { return int(partition) + 1 }
 // link is a pipeline's two ends. It is safe for concurrent use.
 type link struct {
 	*Relay
-	topic *kafka.Topic
-	group kafka.Group
-	label string // the target's
+	topic           *kafka.Topic
+	label, identity string // the target's
 
 	mu      sync.Mutex
 	readers map[int]event.Output // by lane; never claimed
@@ -89,9 +88,13 @@ func (r *Relay) open(ctx context.Context) (l *link, err error) {
 	if err != nil {
 		return l, err
 	}
-	identity, err := out.Identity(ctx)
-	l.label, l.group = out.Label(), l.topic.Group(fmt.Sprintf("lockstep.%s.%s.%.5x", l.topic.Prefix, r.Name, sha256.Sum256([]byte(identity))))
+	l.label = out.Label()
+	l.identity, err = out.Identity(ctx)
 	return l, err
+}
+
+func (l *link) group(p *plan) kafka.Group {
+	return l.topic.Group(fmt.Sprintf("lockstep.%s.%s.%.5x", l.topic.Prefix, l.Name, sha256.Sum256([]byte(l.identity+"/"+p.ID))))
 }
 
 func (l *link) close() {

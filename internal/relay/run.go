@@ -26,9 +26,9 @@ var errCaughtUp = errors.New("caught up")
 // consumer is one process's part of the work.
 type consumer struct {
 	*link
+	joined  *plan // under which it joined the group
 	call    atomic.Pointer[kafka.Call]
 	offsets sync.Map // that its lanes have committed, by partition
-	planned atomic.Bool
 }
 
 // Run joins the target's consumer group, and keeps its partitions going through whatever will pass. It returns nil
@@ -69,8 +69,7 @@ func (r *Relay) persist(ctx context.Context, work func() error, hopeful func(err
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case errors.Is(err, errReplanned):
-			continue
+		case errors.Is(err, errReplanned): // which is no trouble
 		case err == nil || !hopeful(err):
 			return err
 		case err.Error() != complaint || time.Since(complained) > 30*time.Second:
@@ -91,14 +90,17 @@ func (r *Relay) prepare(ctx context.Context) (c *consumer, err error) {
 	err = r.persist(ctx, func() (err error) {
 		c = &consumer{}
 		c.call.Store(&kafka.Call{})
-		var plan *plan
 		if c.link, err = r.open(ctx); err == nil {
-			plan, err = c.plan(ctx)
+			c.joined, err = c.plan(ctx)
 		}
-		exists = exists || plan != nil
-		c.planned.Store(plan != nil)
+		if err == nil && c.joined == nil {
+			if err = c.vet(ctx); err == nil {
+				exists = true
+				c.joined, err = c.setUp(ctx)
+			}
+		}
 		if err == nil {
-			err = c.vet(ctx, plan)
+			exists, err = true, c.agrees(c.joined)
 		}
 		if err != nil {
 			c.close()
@@ -110,11 +112,8 @@ func (r *Relay) prepare(ctx context.Context) (c *consumer, err error) {
 	return c, err
 }
 
-// vet leaves it to the lanes to find what has gone wrong with a pipeline that exists, since they store it.
-func (l *link) vet(ctx context.Context, plan *plan) error {
-	if plan != nil {
-		return l.agrees(plan)
-	}
+// vet is for a new pipeline. The lanes find what has gone wrong with one that exists, and store it.
+func (l *link) vet(ctx context.Context) error {
 	report, err := l.survey(ctx)
 	if obstacles := report.Of(pair.Obstacle); err == nil && len(obstacles) > 0 {
 		return pair.Obstacles(obstacles)
@@ -126,7 +125,7 @@ func (c *consumer) consume(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	lanes := map[int32]func(){} // how to end each; the client makes one call at a time
-	member, err := c.group.Join(func(partition int32) {
+	member, err := c.group(c.joined).Join(func(partition int32) {
 		ctx, cancel := context.WithCancel(ctx)
 		var running sync.WaitGroup
 		running.Go(func() {
@@ -146,7 +145,7 @@ func (c *consumer) consume(ctx context.Context) error {
 		return err
 	}
 	defer member.Leave()
-	slog.Info("running", "pipeline", c.Name, "from", c.topic.Label(), "to", c.label, "group", c.group.Name)
+	slog.Info("running", "pipeline", c.Name, "from", c.topic.Label(), "to", c.label, "group", c.group(c.joined).Name)
 	fail(c.persist(ctx, func() error { return c.attend(ctx, member) }, passing))
 	return context.Cause(ctx)
 }
@@ -155,7 +154,7 @@ func (c *consumer) consume(ctx context.Context) error {
 func (c *consumer) attend(ctx context.Context, member *kafka.Member) error {
 	var reported map[int32]int64
 	for round := 0; ; round++ {
-		call, err := c.group.LastCall(ctx)
+		call, err := c.group(c.joined).LastCall(ctx)
 		if err != nil {
 			return err
 		}
@@ -179,9 +178,12 @@ func (c *consumer) attend(ctx context.Context, member *kafka.Member) error {
 
 func (c *consumer) drive(ctx context.Context, partition int32) error {
 	note := c.call.Load().Note
-	plan, err := c.awaitPlan(ctx, partition)
+	plan, err := c.plan(ctx)
 	if err != nil {
 		return err
+	}
+	if plan == nil || plan.Dropped || plan.ID != c.joined.ID {
+		return pair.ErrNoPipeline
 	}
 	err = c.claimed(ctx, laneOf(partition), func(out event.Output, entries map[string][]byte) error {
 		l := &lane{consumer: c, partition: partition, plan: plan, note: note, out: out}
@@ -198,39 +200,19 @@ func (c *consumer) drive(ctx context.Context, partition int32) error {
 	return err
 }
 
-// awaitPlan has whoever gets the first partition set the pipeline up, so that processes may start all at once.
-func (c *consumer) awaitPlan(ctx context.Context, partition int32) (*plan, error) {
-	for {
-		existed := c.planned.Load()
-		plan, err := c.plan(ctx)
-		switch {
-		case err != nil:
-			return nil, err
-		case plan == nil && existed || plan != nil && plan.Dropped:
-			return nil, pair.ErrNoPipeline
-		case plan != nil:
-			c.planned.Store(true)
-			return plan, c.agrees(plan)
-		case partition != 0:
-			err = pg.Sleep(ctx, listenEvery)
-		default:
-			err = c.setUp(ctx)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-}
-
-func (l *link) setUp(ctx context.Context) error {
-	return l.claimed(ctx, planLane, func(out event.Output, entries map[string][]byte) error {
-		if len(entries) > 0 {
-			return nil
-		}
-		plan, _, err := l.draft(ctx, nil, nil)
-		if err != nil {
+// setUp returns the stored plan. Of several processes that start at once, one makes it.
+func (l *link) setUp(ctx context.Context) (p *plan, err error) {
+	err = l.claimed(ctx, planLane, func(out event.Output, entries map[string][]byte) (err error) {
+		if p, err = l.planIn(entries); p != nil || err != nil {
 			return err
 		}
-		return out.Commit(ctx, map[string][]byte{planKey: encode(plan)})
+		if p, _, err = l.draft(ctx, nil, nil); err != nil {
+			return err
+		}
+		return out.Commit(ctx, map[string][]byte{planKey: encode(p)})
 	})
+	if err != nil {
+		return nil, err
+	}
+	return p, l.readable(ctx, p)
 }

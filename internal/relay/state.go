@@ -25,6 +25,7 @@ const (
 // plan says where in the topic the lanes start. There is a new one for every resync, and each lane takes it up by itself.
 type plan struct {
 	Version   int              `json:"version"`
+	ID        string           `json:"id"` // is in the name of the group, which two targets that look alike must not share
 	Topic     string           `json:"topic"`
 	Journal   uint64           `json:"journal,string"`
 	Selection config.Selection `json:"selection"`
@@ -90,10 +91,11 @@ func at[T any](each []T, partition int32) (value T) {
 // one that it has had before.
 type known struct {
 	change.Name
-	ID    uint32 `json:"id"`
-	From  int64  `json:"from"` // the number in the topic
-	As    int64  `json:"as"`
-	Round int64  `json:"round"` // in which it began
+	ID      uint32 `json:"id"`
+	From    int64  `json:"from"` // the number in the topic
+	As      int64  `json:"as"`
+	Round   int64  `json:"round"` // in which it began
+	Filling bool   `json:"filling,omitempty"`
 }
 
 func (k known) key() string { return copyPrefix + k.Quoted() }

@@ -171,11 +171,11 @@ func (l *link) describe(ctx context.Context, v view, s *pair.Status) error {
 	if writer.Stop != nil {
 		s.Notes = append(s.Notes, "the pipeline that writes to the topic has stopped: "+writer.Stop.Cause)
 	}
-	members, err := l.group.Size(ctx)
+	members, err := l.group(v.plan).Size(ctx)
 	if s.Running = members > 0; err != nil {
 		return err
 	}
-	s.Notes = append(s.Notes, fmt.Sprintf("%d partitions, and %d running in the consumer group %s", len(v.lanes), members, l.group.Name))
+	s.Notes = append(s.Notes, fmt.Sprintf("%d partitions, and %d running in the consumer group %s", len(v.lanes), members, l.group(v.plan).Name))
 	oldest, err := l.oldest(ctx, v)
 	if s.LagBytes > 0 {
 		s.LagSeconds = time.Since(oldest).Seconds()

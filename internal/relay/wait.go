@@ -84,7 +84,7 @@ func (w *waiter) check(ctx context.Context, l *link) (done bool, err error) {
 				return false, nil
 			}
 			w.called = time.Now()
-			return false, l.group.Call(ctx, kafka.Call{Wanted: w.ends, Note: plan.note()})
+			return false, l.group(plan).Call(ctx, kafka.Call{Wanted: w.ends, Note: plan.note()})
 		}
 	}
 	return true, nil

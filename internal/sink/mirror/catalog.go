@@ -71,6 +71,21 @@ func (u unique) serves(t *event.Table) bool {
 	return len(t.Key) > 0 && len(u.Columns) == len(t.Key) && !slices.ContainsFunc(t.Key, func(i int) bool { return !slices.Contains(u.Columns, t.Columns[i].Name) })
 }
 
+func (r *relation) keyed(t *event.Table) bool {
+	return slices.ContainsFunc(r.Uniques, func(u unique) bool { return u.serves(t) })
+}
+
+// unreferenced stops a transaction whose deletes a foreign key may have carried on to the user's own rows. It comes after
+// them, since their lock keeps a new key from being added.
+func (o *Output) unreferenced(ctx context.Context, t *event.Table) error {
+	keys, err := pg.Values[string](ctx, o.conn, `SELECT conname::text FROM pg_trigger JOIN pg_constraint k ON k.oid = tgconstraint
+		WHERE tgrelid = $1::text::regclass AND confrelid = tgrelid AND confdeltype IN ('c', 'n', 'd') LIMIT 1`, t.Quoted())
+	if len(keys) == 0 {
+		return err
+	}
+	return &change.Stop{Table: t.String(), Cause: "the foreign key " + keys[0] + " on the target would have Lockstep's deletes change other rows", Remedy: "drop it and run again"}
+}
+
 // typesOf returns the type that each column gets: its own if the target has one of that name, else the built-in one
 // beneath it, else text. The server spells them, so no text from the topic becomes SQL. A value such as a regclass
 // names an object of the source's, and stays text.
@@ -94,6 +109,10 @@ func (o *Output) holds(r *relation) bool { return r != nil && slices.Contains(r.
 
 // Replace says which tables may lose rows that they had before the pipeline came to them.
 func (o *Output) Replace(allowed func(change.Name) bool) { o.replaceable = allowed }
+
+func (o *Output) mayReplace(name change.Name) bool {
+	return o.replaceable != nil && o.replaceable(name)
+}
 
 // Check implements event.Checker.
 func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (stops []change.Stop, err error) {

@@ -3,6 +3,7 @@ package mirror
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -120,31 +121,44 @@ func (o *Output) show(ctx context.Context, before, t *event.Table) error {
 		})
 		return o.putGuard(ctx, t.Name)
 	}
-	if err := o.conn.Run(ctx, "DELETE FROM ONLY "+t.Quoted()); err != nil {
-		return err
+	return o.refill(ctx, before, t, hidden)
+}
+
+// refill gives a table the rows of a hidden copy. Where the key allows, rows keep their values in the user's own columns.
+func (o *Output) refill(ctx context.Context, before, t *event.Table, hidden change.Name) error {
+	r, errTable := describe(ctx, o.conn, t.Name)
+	from, errCopy := describe(ctx, o.conn, hidden)
+	if err := errors.Join(errTable, errCopy); err != nil || from == nil {
+		return cmp.Or(err, error(missing(t, "the new copy")))
+	}
+	own := func(c column) bool { return !c.Generated && cmp.Or(before, t).Column(c.Name) == nil }
+	retyped := func(i int) bool {
+		return before != nil && (before.Column(t.Columns[i].Name) == nil || before.Column(t.Columns[i].Name).Type != t.Columns[i].Type)
+	}
+	merge := slices.ContainsFunc(r.Columns, own) && r.keyed(t) && !slices.ContainsFunc(t.Key, retyped)
+	if !merge {
+		if err := o.conn.Run(ctx, "DELETE FROM ONLY "+t.Quoted()); err != nil {
+			return err
+		}
 	}
 	if err := o.alter(ctx, t.Name, before, t, true); err != nil {
 		return err
 	}
-	r, err := describe(ctx, o.conn, t.Name)
+	visible, err := o.prepare(ctx, t)
 	if err != nil {
 		return err
 	}
-	from, err := describe(ctx, o.conn, hidden)
-	if err != nil || from == nil {
-		return cmp.Or(err, error(missing(t, "the new copy")))
+	s := visible.copied(hidden, from)
+	if merge {
+		err = o.conn.Run(ctx, fmt.Sprintf("DELETE FROM ONLY %s t WHERE NOT EXISTS (SELECT FROM %s WHERE %s)", t.Quoted(), s, visible.match()))
 	}
-	var values []string
-	writes := r.writes(t)
-	for _, i := range writes {
-		name := t.Columns[i].Name
-		value, base := change.Quote(name), r.column(name).Base
-		if base != from.column(name).Base { // the user's own choice of type takes the value's text, as it does from the stream
-			value = fmt.Sprintf("CASE WHEN num_nonnulls(%s) = 1 THEN format('%%s', %[1]s)::%s END", value, base)
-		}
-		values = append(values, value)
+	if err == nil {
+		err = o.unreferenced(ctx, t)
 	}
-	return o.conn.Run(ctx, fmt.Sprintf("%s SELECT %s FROM %s; DROP TABLE %[3]s", insertInto(t.Name, t, writes), strings.Join(values, ", "), hidden.Quoted()))
+	if err != nil {
+		return err
+	}
+	return o.conn.Run(ctx, visible.upsertFrom(s, visible.writes)+"; DROP TABLE "+hidden.Quoted())
 }
 
 // take makes a table that is on the target the pipeline's, and reports whether there is one. If not, its schema is there.
@@ -163,7 +177,7 @@ func (o *Output) take(ctx context.Context, t *event.Table) (there bool, err erro
 			return true, err
 		}
 	}
-	stop, err := o.objection(ctx, o.conn, t, r, o.replaceable != nil && o.replaceable(t.Name))
+	stop, err := o.objection(ctx, o.conn, t, r, o.mayReplace(t.Name))
 	if stop != nil {
 		return true, stop
 	}
@@ -212,7 +226,7 @@ func (o *Output) create(ctx context.Context, name change.Name, t *event.Table) e
 
 // alter gives a table the columns and the key of a shape. It leaves alone what the source has not changed since the
 // shape before, so the user's own columns and choices of type stay. In a hidden copy there are none of those.
-func (o *Output) alter(ctx context.Context, name change.Name, before, t *event.Table, empty bool) error {
+func (o *Output) alter(ctx context.Context, name change.Name, before, t *event.Table, refilled bool) error {
 	r, err := describe(ctx, o.conn, name)
 	if err != nil || r == nil {
 		return cmp.Or(err, error(missing(t, "the table")))
@@ -247,14 +261,19 @@ func (o *Output) alter(ctx context.Context, name change.Name, before, t *event.T
 		switch {
 		case there == nil:
 			actions = append(actions, "ADD "+quoted+" "+types[i])
+		case !ours(c.Name) && before != nil && !there.Generated && !o.mayReplace(t.Name):
+			if used, err := pg.Value[bool](ctx, o.conn, fmt.Sprintf("SELECT EXISTS (SELECT FROM ONLY %s WHERE num_nonnulls(%s) = 1)", name.Quoted(), quoted)); used || err != nil {
+				return cmp.Or(err, error(&change.Stop{Table: t.String(), Cause: "the source has added the column " + quoted + ", and the target has values of its own under that name",
+					Remedy: "rename the target's column and run again, or have lockstep resync replace its values"}))
+			}
 		case !ours(c.Name) || there.Type == types[i] || before != nil && before.Column(c.Name).Type == c.Type:
-		case empty:
+		case refilled:
 			actions = append(actions, "ALTER "+quoted+" TYPE "+types[i]+" USING NULL")
 		default:
 			actions = append(actions, "ALTER "+quoted+" TYPE "+types[i]+" USING "+quoted+"::"+types[i])
 		}
 	}
-	if len(t.Key) > 0 && !slices.ContainsFunc(r.Uniques, func(u unique) bool { return u.serves(t) }) {
+	if len(t.Key) > 0 && !r.keyed(t) {
 		actions = append(actions, "ADD PRIMARY KEY ("+names(t, t.Key)+")")
 	}
 	return o.act(ctx, name, actions)

@@ -2,7 +2,9 @@ package mirror
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
+	"strings"
 	"testing"
 
 	"lockstep/internal/change"
@@ -103,5 +105,36 @@ func TestLane(t *testing.T) {
 		must(t, second.Define(ctx, &event.TableEvent{Op: event.End, Table: &whole}))
 		must(t, commit(second, "8"))
 		expect("a copy that has ended", "again3")
+	}
+
+	// What the user has added: values in a column, and rows that a foreign key ties to the table.
+	must(t, reader.Run(ctx, `ALTER TABLE public.t ADD note text; UPDATE public.t SET note = 'mine';
+		CREATE TABLE public.notes (id int REFERENCES public.t ON DELETE CASCADE); INSERT INTO public.notes VALUES (3)`))
+	stops := func(err error, cause string) {
+		t.Helper()
+		if stop, ok := errors.AsType[*change.Stop](err); !ok || !strings.Contains(stop.Cause, cause) {
+			t.Fatalf("want a stop for %s, got %v", cause, err)
+		}
+		_, err = second.Claim(ctx)
+		must(t, err)
+	}
+	table = &whole
+	write(second, event.Delete, 3, 3, change.Value{'n'})
+	stops(commit(second, "9"), "notes_id_fkey")
+	wider := whole
+	wider.Columns = append(wider.Columns, event.Column{Name: "note", Type: "text", Modifier: -1})
+	stops(second.Define(ctx, &event.TableEvent{Op: event.Alter, Table: &wider}), "values of its own")
+	table, whole.Copy, filling.Copy = &filling, 3, 3
+	must(t, second.Define(ctx, &event.TableEvent{Op: event.Begin, Table: table}))
+	write(second, event.Read, 0, 2, text("last"))
+	must(t, commit(second, "9"))
+	stops(second.Define(ctx, &event.TableEvent{Op: event.End, Table: &whole}), "notes_id_fkey")
+	must(t, reader.Run(ctx, "ALTER TABLE public.notes DROP CONSTRAINT notes_id_fkey"))
+	must(t, second.Define(ctx, &event.TableEvent{Op: event.End, Table: &whole}))
+	must(t, commit(second, "10"))
+	expect("a copy into a table with the user's column", "last3")
+	own, err := pg.Value[int](ctx, reader, "SELECT (SELECT count(note) FROM public.t) + (SELECT count(*) FROM public.notes)")
+	if must(t, err); own != 3 {
+		t.Errorf("%d of the user's values and rows are left, want 3", own)
 	}
 }

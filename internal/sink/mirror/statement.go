@@ -44,8 +44,10 @@ func (t *table) sent(columns []int) string {
 	}) + ") s"
 }
 
-func (t *table) upsert(columns []int) string {
-	sql := insertInto(t.name, t.Table, columns) + " SELECT " + list(columns, ", ", sentValue) + " FROM " + t.sent(columns)
+func (t *table) upsert(columns []int) string { return t.upsertFrom(t.sent(columns), columns) }
+
+func (t *table) upsertFrom(s string, columns []int) string {
+	sql := insertInto(t.name, t.Table, columns) + " SELECT " + list(columns, ", ", sentValue) + " FROM " + s
 	if len(t.Key) == 0 {
 		return sql
 	}
@@ -57,12 +59,26 @@ func (t *table) upsert(columns []int) string {
 	return sql + "UPDATE SET " + list(values, ", ", func(i int) string { return t.quoted(i) + " = excluded." + t.quoted(i) })
 }
 
+func (t *table) match() string {
+	return list(t.Key, " AND ", func(i int) string { return "t." + t.quoted(i) + " " + t.there[i].Equals + " " + sentValue(i) })
+}
+
+// copied returns the subquery s for the rows of a hidden copy. A column of the user's own choice of type takes a value's
+// text, as it does from the stream.
+func (t *table) copied(name change.Name, hidden *relation) string {
+	return "(SELECT " + list(t.writes, ", ", func(i int) string {
+		if base := t.there[i].Base; base != hidden.column(t.Columns[i].Name).Base {
+			return fmt.Sprintf("CASE WHEN num_nonnulls(%s) = 1 THEN format('%%s', %[1]s)::%s END AS v%d", t.quoted(i), base, i)
+		}
+		return fmt.Sprintf("%s AS v%d", t.quoted(i), i)
+	}) + " FROM " + name.Quoted() + ") s"
+}
+
 // delete compares rows with no key as text, which is exact and suits types that have no equality. One pass finds as
 // many of each row as are to go.
 func (t *table) delete() string {
 	if len(t.Key) > 0 {
-		return fmt.Sprintf("DELETE FROM ONLY %s t USING %s WHERE %s", t.name.Quoted(), t.sent(t.Key),
-			list(t.Key, " AND ", func(i int) string { return "t." + t.quoted(i) + " " + t.there[i].Equals + " " + sentValue(i) }))
+		return fmt.Sprintf("DELETE FROM ONLY %s t USING %s WHERE %s", t.name.Quoted(), t.sent(t.Key), t.match())
 	}
 	return fmt.Sprintf(`DELETE FROM ONLY %[1]s WHERE ctid = ANY (ARRAY(SELECT place FROM (
 			SELECT t.ctid AS place, gone.copies, row_number() OVER (PARTITION BY gone.image) AS nth FROM ONLY %[1]s t

@@ -171,7 +171,11 @@ func (o *Output) send(ctx context.Context, t *table) error {
 		}
 	}
 	if len(gone) > 0 {
-		if err := o.execute(ctx, t.delete(), t.identity(), gone); err != nil {
+		err := o.execute(ctx, t.delete(), t.identity(), gone)
+		if err == nil && !t.Filling {
+			err = o.unreferenced(ctx, t.Table)
+		}
+		if err != nil {
 			return err
 		}
 	}
