@@ -54,7 +54,7 @@ func (s *Search) through(bulk func(w http.ResponseWriter, body []byte, pass func
 			return
 		}
 		body, _ := io.ReadAll(r.Body)
-		if r.Body = io.NopCloser(bytes.NewReader(body)); r.URL.Path == "/_bulk" {
+		if r.Body = io.NopCloser(bytes.NewReader(body)); strings.HasSuffix(r.URL.Path, "/_bulk") {
 			bulk(w, body, func() { proxy.ServeHTTP(w, r) })
 		} else {
 			proxy.ServeHTTP(w, r)

@@ -27,7 +27,7 @@ var kinds = []kind{
 	{name: "parquet", rows: 2_000_000, tables: 1000, open: openParquet},
 	{name: "to-kafka", rows: 2_000_000, tables: 1000, open: openToKafka},
 	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
-	{name: "opensearch", rows: 500_000, tables: 1000, open: openSearch},
+	{name: "opensearch", rows: 750_000, tables: 1000, open: openSearch},
 	{name: "webhook", rows: 1_000_000, tables: 1000, open: openWebhook},
 	{name: "snowflake", rows: 1_000_000, tables: 1000, open: openSnowflake},
 }

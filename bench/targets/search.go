@@ -17,21 +17,13 @@ import (
 type cluster struct{ *searchlab.Server }
 
 // openSearch starts one node. Its rival is a plain bulk load of the documents that Lockstep wrote.
-func openSearch(ctx context.Context, _ *lab) (*server, error) {
+func openSearch(ctx context.Context, l *lab) (*server, error) {
 	node, err := searchlab.Start(ctx, ".", []string{"-Xms2g", "-Xmx2g"})
 	if err != nil {
 		return nil, err
 	}
 	c := cluster{node}
-	// An index with a replica counts as two shards, and a node takes a thousand unless it is told otherwise.
-	if _, err = c.Call(ctx, http.MethodPut, "/_cluster/settings", `{"persistent":{"cluster.max_shards_per_node":4000}}`); err == nil {
-		err = c.warmUp(ctx)
-	}
-	if err != nil {
-		c.Close()
-		return nil, err
-	}
-	return &server{
+	s := &server{
 		url: func(name string) string { return "opensearch+http://" + c.Address + "/" + name },
 		count: func(ctx context.Context, name, table string) (int64, error) {
 			var reply struct{ Count int64 }
@@ -42,7 +34,17 @@ func openSearch(ctx context.Context, _ *lab) (*server, error) {
 		rivalName: "a plain bulk load",
 		rival:     c.loadAgain,
 		close:     c.Close,
-	}, nil
+	}
+	// An index with a replica counts as two shards, and a node takes a thousand unless it is told otherwise.
+	_, err = c.Call(ctx, http.MethodPut, "/_cluster/settings", `{"persistent":{"cluster.max_shards_per_node":4000}}`)
+	if err == nil { // a run of both that does not count, so that whoever goes first does not wait for the JVM's compiler
+		err = l.once(ctx, kind{rows: 200_000}, s, workload{measure: (*trial).snapshot}, &result{})
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	return s, nil
 }
 
 func (c cluster) read(ctx context.Context, path, body string, reply any) error {
@@ -55,16 +57,6 @@ func (c cluster) read(ctx context.Context, path, body string, reply any) error {
 
 func (c cluster) remove(ctx context.Context, indexes string) error {
 	_, err := c.Call(ctx, http.MethodDelete, "/"+indexes, "")
-	return err
-}
-
-// warmUp has the JVM compile its code, so that whoever goes first does not pay for that.
-func (c cluster) warmUp(ctx context.Context) error {
-	var documents []document
-	for i := range 200_000 {
-		documents = append(documents, document{fmt.Sprint(i), fmt.Appendf(nil, `{"id":%d,"at":"2025-01-01T00:00:00Z","total":%[1]d.5,"note":"%064[1]x"}`, i)})
-	}
-	_, err := c.load(ctx, json.RawMessage("{}"), documents)
 	return err
 }
 

@@ -41,13 +41,16 @@ func sizeOf(actions []action) (size int) {
 	return size
 }
 
-func (a *action) appendTo(out []byte) []byte {
+// appendTo names the index only if it is not the one in the request's path.
+func (a *action) appendTo(out []byte, usual string) []byte {
 	if a.document == nil {
-		out = append(out, `{"delete":{"_index":`...)
+		out = append(out, `{"delete":{"_id":`...)
 	} else {
-		out = append(out, `{"index":{"_index":`...)
+		out = append(out, `{"index":{"_id":`...)
 	}
-	out = web.AppendString(append(web.AppendString(out, a.Inlet), `,"_id":`...), a.ID)
+	if out = web.AppendString(out, a.ID); a.Inlet != usual {
+		out = web.AppendString(append(out, `,"_index":`...), a.Inlet)
+	}
 	// A transaction may write a row more than once, under one version.
 	out = append(strconv.AppendUint(append(out, `,"version_type":"external_gte","version":`...), uint64(a.version), 10), "}}\n"...)
 	if a.document != nil {
@@ -97,15 +100,14 @@ func (o *output) bulk(ctx context.Context, actions []action) error {
 func (o *output) attempt(ctx context.Context, actions []action) (again []action, busy *refusal, err error) {
 	body := make([]byte, 0, sizeOf(actions))
 	for i := range actions {
-		body = actions[i].appendTo(body)
+		body = actions[i].appendTo(body, actions[0].Inlet)
 	}
 	if err := o.state.confirm(ctx); err != nil {
 		return nil, nil, err
 	}
 	var items []struct{ Index, Delete *refusal }
-	err = o.once(ctx, http.MethodPost, "/_bulk?require_alias=true&filter_path=errors,items.*.status,items.*.error", body, pick(readers{
-		"errors": stopIfFalse, "items": into(&items),
-	}))
+	path := "/" + inPath(actions[0].Inlet) + "/_bulk?require_alias=true&filter_path=errors,items.*.status,items.*.error"
+	err = o.once(ctx, http.MethodPost, path, body, pick(readers{"errors": stopIfFalse, "items": into(&items)}))
 	if errors.Is(err, errEnough) {
 		return nil, nil, nil
 	}

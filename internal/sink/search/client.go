@@ -129,7 +129,7 @@ func (t *Target) once(ctx context.Context, method, path string, body []byte, rep
 	if err != nil {
 		return err
 	}
-	if request.Header.Set("Content-Type", "application/json"); strings.HasPrefix(path, "/_bulk") || path == "/_msearch" {
+	if request.Header.Set("Content-Type", "application/json"); strings.Contains(path, "/_bulk?") || path == "/_msearch" {
 		request.Header.Set("Content-Type", "application/x-ndjson")
 	}
 	if t.authorization != "" {

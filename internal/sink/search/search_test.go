@@ -1,8 +1,13 @@
 package search
 
 import (
+	"errors"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf8"
 
 	"lockstep/internal/change"
@@ -32,6 +37,27 @@ func TestParse(t *testing.T) {
 		if !strings.Contains(got, want) || strings.Contains(got, "hidden") {
 			t.Errorf("%s gives %q, want %q", url, got, want)
 		}
+	}
+}
+
+// A process that has not heard from the cluster for a while looks whether it still has the lane before it writes.
+func TestStaleWriterIsFenced(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet {
+			t.Errorf("%s %s", r.Method, r.URL)
+		}
+		_, _ = io.WriteString(w, `{"_seq_no":8,"_primary_term":1,"_source":{"format":1}}`)
+	}))
+	defer server.Close()
+	target, err := Parse("opensearch+" + server.URL + "/shop")
+	if err != nil {
+		t.Fatal(err)
+	}
+	opened, _ := target.Open("default", 0)
+	o := opened.(*output)
+	o.state.head.revision, o.state.confirmed = revision{Seq: 7, Term: 1}, time.Now().Add(-trust)
+	if err := o.send(t.Context(), []action{{address: address{"index", "1"}, document: []byte("{}")}}, 1); !errors.Is(err, errTakenOver) {
+		t.Errorf("got %v", err)
 	}
 }
 

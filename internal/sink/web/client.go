@@ -5,10 +5,12 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"os"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -73,6 +75,9 @@ func Unanswered(label string, err error) error {
 	}
 	if errors.Is(err, http.ErrSchemeMismatch) {
 		return &change.Stop{Cause: cause, Remedy: "write http in the target's URL, or give the port that speaks TLS"}
+	}
+	if errors.Is(err, io.EOF) && strings.Contains(label, "http:") {
+		cause = label + " hung up without an answer; does it need https?"
 	}
 	return fmt.Errorf("%s: %w", cause, pg.ErrRetry)
 }
