@@ -18,6 +18,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"lockstep/internal/change"
 	"lockstep/internal/pg"
 	"lockstep/internal/searchlab"
 	"lockstep/internal/sink/event"
@@ -250,7 +251,8 @@ func TestOutsideSearchReplay(t *testing.T) {
 
 func TestOutsideSearchLanes(t *testing.T) {
 	t.Parallel()
-	target, err := search.Parse(NewSearch(t).URL())
+	s := NewSearch(t)
+	target, err := search.Parse(s.URL())
 	must(t, err)
 	open := func(lane int) event.Output {
 		out, err := target.Open("default", lane)
@@ -270,12 +272,21 @@ func TestOutsideSearchLanes(t *testing.T) {
 			t.Fatalf("after commit %d the entries are %v", round, slices.Sorted(maps.Keys(got)))
 		}
 	}
-	got, err := open(0).Claim(t.Context())
+	successor := open(0)
+	got, err := successor.Claim(t.Context())
 	if must(t, err); !maps.EqualFunc(got, want.Map(), bytes.Equal) {
 		t.Errorf("a successor finds the entries %v", slices.Sorted(maps.Keys(got)))
 	}
 	if err := first.Commit(t.Context(), nil); !errors.Is(err, pg.ErrRetry) {
 		t.Errorf("a lane that was taken over commits with %v", err)
+	}
+	begin := func(out event.Output, number int64) error {
+		table := &event.Table{Name: change.Name{Schema: "public", Name: "items"}, Copy: number}
+		return errors.Join(out.Define(t.Context(), &event.TableEvent{Op: event.Begin, Table: table}), out.Commit(t.Context(), nil))
+	}
+	must(t, begin(successor, 200))
+	if err := begin(first, 100); !errors.Is(err, pg.ErrRetry) || !bytes.Contains(s.Must(http.MethodGet, "/"+s.Prefix+".public.items", ""), []byte("items.200")) {
+		t.Errorf("a lane that was taken over has replaced its successor's index: %v", err)
 	}
 	must(t, reader.Drop(t.Context()))
 	must(t, other.Commit(t.Context(), nil))

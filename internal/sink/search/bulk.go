@@ -102,7 +102,7 @@ func (o *output) attempt(ctx context.Context, actions []action) (again []action,
 	for i := range actions {
 		body = actions[i].appendTo(body, actions[0].Inlet)
 	}
-	if err := o.state.confirm(ctx); err != nil {
+	if err := o.state.confirm(ctx, trust); err != nil {
 		return nil, nil, err
 	}
 	var items []struct{ Index, Delete *refusal }

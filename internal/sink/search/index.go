@@ -64,13 +64,10 @@ func (o *output) Check(ctx context.Context, tables []*event.Table, _ bool) (stop
 }
 
 func (o *output) define(ctx context.Context, e event.TableEvent) error {
-	err := o.state.confirm(ctx)
-	if err == nil && e.Op == event.Alter {
-		err = o.alter(ctx, e)
-	} else if err == nil {
-		err = o.replace(ctx, e)
+	if e.Op == event.Alter {
+		return about(e.Table, o.alter(ctx, e))
 	}
-	return about(e.Table, err)
+	return about(e.Table, o.replace(ctx, e))
 }
 
 // about names the table in an error that needs a person.
@@ -85,6 +82,9 @@ func about(table *event.Table, err error) error {
 func (o *output) replace(ctx context.Context, e event.TableEvent) error {
 	table, alias, filling := e.Table, o.alias(e.Table.Name), e.Op == event.Begin && e.Table.Filling
 	indexes, err := o.indexes(ctx, alias, o.stem(table.Name)+"*")
+	if err == nil { // after the listing, so that none of what may be removed is a successor's
+		err = o.state.confirm(ctx, 0)
+	}
 	if err != nil {
 		return err
 	}

@@ -23,9 +23,9 @@ import (
 const (
 	format    = 1
 	headBytes = 16 << 10
-	// trust is how long a lane writes documents without looking whether it has been taken over. It is well within the
-	// minute for which the server remembers a delete, so a process that wakes from a freeze brings no row back.
-	trust = 10 * time.Second
+	// trust is how long a lane writes documents without looking whether it has been taken over. It is less than a lease
+	// or Kafka takes to give up on a process, so one that wakes from such a freeze looks first.
+	trust = 2 * time.Second
 )
 
 type record struct {
@@ -162,13 +162,14 @@ func (s *state) commit(ctx context.Context, entries map[string][]byte) error {
 	return s.put(ctx, "head", &s.head)
 }
 
-// confirm fails if the lane has been taken over. Several goroutines may call it at once.
-func (s *state) confirm(ctx context.Context) error {
+// confirm fails if the lane has been taken over, unless it was known to be ours a moment ago. Several goroutines may
+// call it at once.
+func (s *state) confirm(ctx context.Context, moment time.Duration) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := time.Now()
 	// The wall clock too, since the other stands still while a machine sleeps.
-	if max(now.Sub(s.confirmed), now.Round(0).Sub(s.confirmed)) < trust {
+	if max(now.Sub(s.confirmed), now.Round(0).Sub(s.confirmed)) < moment {
 		return nil
 	}
 	head, err := s.get(ctx, "head")

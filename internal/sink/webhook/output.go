@@ -91,12 +91,12 @@ func (o *output) resend(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("reading the webhook's stored batch: %w", err)
 	}
-	return o.empty(ctx, events)
+	return o.empty(ctx, o.outbox.ID, events)
 }
 
-// empty delivers the outbox's events.
-func (o *output) empty(ctx context.Context, events []byte) error {
-	err := o.deliver(ctx, o.outbox.ID, events)
+// empty delivers a batch, which leaves nothing in the outbox.
+func (o *output) empty(ctx context.Context, id string, events []byte) error {
+	err := o.deliver(ctx, id, events)
 	if err == nil {
 		o.outbox.ID, o.outbox.Events = "", nil
 	}
@@ -110,34 +110,30 @@ func (o *output) store(ctx context.Context, entries map[string][]byte) error {
 	return o.keeper.Commit(ctx, all)
 }
 
-// send delivers a batch. One that would come again after a crash is stored first. A snapshot's rows would be read
-// afresh instead, and storing those would add the whole database to the source's WAL.
-func (o *output) send(ctx context.Context, events []byte, repeats bool) error {
+// send delivers a batch, after a write that fails if the lane has been taken over. One that would come again after a
+// crash is stored by that. A snapshot's rows would be read afresh instead, and storing those would add the whole
+// database to the source's WAL.
+func (o *output) send(ctx context.Context, id string, events []byte, repeats bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if err := o.resend(ctx); err != nil || len(events) == 0 {
 		return err
 	}
-	id := "msg_" + rand.Text()
-	if !repeats {
-		return o.deliver(ctx, id, events)
+	if repeats {
+		o.outbox.ID, o.outbox.Events = id, compressor.EncodeAll(events, nil)
+		o.outbox.Ledger.Settle()
 	}
-	o.outbox.ID, o.outbox.Events = id, compressor.EncodeAll(events, nil)
-	o.outbox.Ledger.Settle()
 	if err := o.store(ctx, nil); err != nil {
 		return err
 	}
-	return o.empty(ctx, events)
+	return o.empty(ctx, id, events)
 }
 
 // Define sends a table event by itself, under an id that follows from it.
 func (o *output) Define(ctx context.Context, e *event.TableEvent) error {
-	if err := o.resend(ctx); err != nil {
-		return err
-	}
 	o.outbox.Ledger.Forget(e)
 	events := append(appendTableEvent([]byte{'['}, e), ']')
-	return o.deliver(ctx, fmt.Sprintf("msg_%.16x", sha256.Sum256(append([]byte(o.identity), events...))), events)
+	return o.send(ctx, fmt.Sprintf("msg_%.16x", sha256.Sum256(append([]byte(o.identity), events...))), events, true)
 }
 
 func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
@@ -201,7 +197,7 @@ func (w *writer) flush(ctx context.Context) error {
 	if w.count > 0 {
 		w.events = append(w.events, ']')
 	}
-	err := w.send(ctx, w.events, w.repeats)
+	err := w.send(ctx, "msg_"+rand.Text(), w.events, w.repeats)
 	if w.events, w.count = w.events[:0], 0; cap(w.events) > 2*batchBytes {
 		w.events = nil
 	}

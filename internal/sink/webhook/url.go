@@ -62,8 +62,8 @@ func Parse(target string) (*Target, error) {
 	if err != nil || optionsErr != nil || u.Hostname() == "" {
 		return nil, errors.New("the target must be like https://user:password@host/path#option=value&option=value, with characters such as @ / ? # % in the password percent-encoded")
 	}
-	t := &Target{url: u, endpoint: u.Scheme + "://" + strings.ToLower(u.Host) + cmp.Or(u.EscapedPath(), "/"), batch: 1000}
-	// Many services put a token in the path.
+	t := &Target{url: u, endpoint: u.Scheme + "://" + strings.ToLower(u.Host) + u.RequestURI(), batch: 1000}
+	// Many services put a token in the path or the query.
 	t.label = fmt.Sprintf("%s://%s (webhook %.3x)", u.Scheme, u.Host, sha256.Sum256([]byte(t.endpoint)))
 	t.authorization = strings.TrimSpace(os.Getenv("LOCKSTEP_WEBHOOK_AUTHORIZATION"))
 	if strings.ContainsFunc(t.authorization, func(r rune) bool { return r < ' ' }) {

@@ -37,3 +37,11 @@ func TestParse(t *testing.T) {
 		}
 	}
 }
+
+func TestQueryTellsWebhooksApart(t *testing.T) {
+	a, _ := Parse("https://host/hook?tenant=a")
+	tuned, _ := Parse("https://me:password@HOST/hook?tenant=a#batch=5")
+	if b, _ := Parse("https://host/hook?tenant=b"); a.endpoint == b.endpoint || a.endpoint != tuned.endpoint {
+		t.Errorf("the endpoints are %s, %s and %s", a.endpoint, tuned.endpoint, b.endpoint)
+	}
+}
