@@ -148,6 +148,9 @@ func (s *state) commit(ctx context.Context, entries map[string][]byte) error {
 		}
 	}
 	if size > headBytes {
+		if err := s.confirm(ctx, 0); err != nil { // or else a successor would find its base replaced
+			return err
+		}
 		s.base.record = record{Format: format, Serial: s.head.Serial, Entries: merge(s.head.record, s.base.record)}
 		if err := s.put(ctx, "base", &s.base); err != nil {
 			return err
