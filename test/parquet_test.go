@@ -101,6 +101,31 @@ func TestOutsideParquetResumesWithinATransaction(t *testing.T) {
 	}
 }
 
+func TestOutsideParquetReplayKeepsItsCopy(t *testing.T) {
+	t.Parallel()
+	p, lake := lakeFeed(t, "")
+	p.Must("run", "--until", "caught-up")
+	p.Source.SQL("BEGIN; CREATE TABLE t (id int PRIMARY KEY, n numeric(5)); INSERT INTO t VALUES (1, 'NaN'); COMMIT")
+	says(t, p.Call("run"), 1, "NaN") // with the table committed, and not its row
+	p.Target.URL += "?text=public.t.n"
+	p.Must("run", "--until", "caught-up")
+	if got := lake.SQL("SELECT string_agg(_op) FROM read_parquet('public/t/*.parquet', union_by_name = true)"); got != "c" {
+		t.Errorf("a marker shows that the table was begun again: %s", got)
+	}
+}
+
+func TestOutsideParquetArchiveKeepsLargeValues(t *testing.T) {
+	t.Parallel()
+	p, lake := lakeFeed(t, "")
+	p.Source.SQL("CREATE TABLE t (id int PRIMARY KEY, n int, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL; INSERT INTO t VALUES (1, 0, repeat('x', 3000))")
+	p.Must("run", "--until", "caught-up", "--exclude-operation", "public.t: delete")
+	p.Source.SQL("UPDATE t SET n = 1; DELETE FROM t")
+	p.Must("run", "--until", "caught-up")
+	if got := lake.SQL("SELECT _op, length(big) FROM 'public/t/*.parquet' WHERE _op <> 'r'"); got != "u|3000" {
+		t.Errorf("the last change to a row that is gone from the source: %s", got)
+	}
+}
+
 func TestOutsideParquetFiles(t *testing.T) {
 	t.Parallel()
 	p, lake := lakeFeed(t, "?interval=200ms")
@@ -119,6 +144,13 @@ func TestOutsideParquetFiles(t *testing.T) {
 	Eventually(t, "the interval ends a file, with nobody waiting", func() bool { return len(lake.Files("public/t")) == 2 })
 	if got := lake.SQL("SELECT _op, _missing FROM 'public/t/*.parquet' WHERE _op = 'u'"); got != "u|[big]" {
 		t.Errorf("an update whose large value is gone: %s", got)
+	}
+
+	p.Source.SQL(`CREATE TABLE cased (id int PRIMARY KEY, "ID" int, "Email" text); INSERT INTO cased VALUES (1, 2, 'old'); ALTER TABLE cased DROP "Email"; ALTER TABLE cased ADD email text`)
+	p.Wait()
+	cased := Shape{Schema: "public", Name: "cased", Key: []string{"id"}, Columns: []struct{ Name, Type string }{{"ID_2", "integer"}, {"email", "text"}}}
+	if rows := lake.Read(cased); len(rows) != 1 || rows[0]["ID_2"] != "2" || rows[0]["email"] != nil {
+		t.Errorf("names that differ only in case: %v", rows)
 	}
 
 	p.Source.SQL("INSERT INTO t (id, total) VALUES (2, 'NaN')")

@@ -3,6 +3,7 @@ package event
 import (
 	"context"
 	"slices"
+	"strings"
 
 	"lockstep/internal/change"
 	"lockstep/internal/debezium"
@@ -199,8 +200,10 @@ func (t *Table) outgrownBy(next *Table, shape *change.Table) string {
 	plain := func(c *Column) bool { return c.Base == "text" || c.Base == "varchar" }
 	for _, c := range next.Columns {
 		was, source := t.Column(c.Name), shape.Column(c.Name)
+		alike := func(name string) bool { return strings.EqualFold(name, c.Name) } // as many readers see names
 		switch {
-		case was != nil && was.Number != c.Number, slices.Contains(t.Retired, c.Name):
+		case was != nil && was.Number != c.Number, was == nil && (slices.ContainsFunc(t.Retired, alike) ||
+			slices.ContainsFunc(t.Columns, func(old Column) bool { return alike(old.Name) })):
 			return "the name " + c.Name + " went to another column"
 		case was != nil && (was.Form != c.Form || was.Base != c.Base && (!plain(was) || !plain(&c))):
 			return "the type of " + c.Name + " changed"

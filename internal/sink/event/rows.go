@@ -94,6 +94,11 @@ func (r *rows) change(ctx context.Context, c *change.Change) (err error) {
 	if err != nil {
 		return err
 	}
+	if c.Layout.Table.Archive() && slices.ContainsFunc(r.values, change.Value.Unchanged) { // and no later event may come to replace it
+		r.event.Op, r.event.Row = Update, row
+		return r.event.Stop("an update left out a large value that the source no longer has, and later changes to the row may be excluded",
+			"give the table REPLICA IDENTITY FULL; then run with --exclude-table, and add it again with --rename-table")
+	}
 	if c.Old == nil || t.Key != nil && r.sameKey(t, c.Old, row) {
 		return r.write(ctx, Update, row)
 	}
@@ -115,28 +120,40 @@ func (r *rows) sameKey(t *Table, before, after change.Row) bool {
 	return !slices.ContainsFunc(t.Key, func(i int) bool { return !bytes.Equal(r.old[i], r.new[i]) })
 }
 
-// alter follows a schema change. Those that a split commit may have ended with are gone through again, which is safe,
-// since what is sent depends on the copies as they were committed.
-func (r *rows) alter(ctx context.Context, schema *change.SchemaChange) (err error) {
-	if r.seen < r.split {
-		return nil
-	}
+// alter follows a schema change.
+func (r *rows) alter(ctx context.Context, schema *change.SchemaChange) error {
 	r.keys = nil
 	for _, c := range schema.Tables {
-		switch {
-		case c.After == nil:
-			err = r.drop(ctx, c.Before.ID)
-		case !streams(c.After):
-		case c.Before == nil:
-			err = r.create(ctx, r.layoutOf(c.After))
-		default:
-			err = r.reshape(ctx, r.layoutOf(c.After), c.Rewritten || c.After.Listing != c.Before.Listing)
-		}
-		if err != nil {
+		if err := r.step(schema, func() error { return r.alterTable(ctx, c) }); err != nil {
 			return err
 		}
 	}
-	return r.retype(ctx, schema.Command)
+	return r.step(schema, func() error { return r.retype(ctx, schema.Command) })
+}
+
+// step does a part of a schema change, unless a split commit had it. What is only noticed in the catalog may differ on
+// a replay, so it is not counted, and may be done twice. That is safe, since it starts from the committed copies.
+func (r *rows) step(schema *change.SchemaChange, work func() error) (err error) {
+	recorded := schema.Command != nil
+	if committed := r.seen < r.split || recorded && r.State.Split == r.at.Commit && r.steps < r.State.Steps; !committed {
+		err = work()
+	}
+	if recorded {
+		r.steps++
+	}
+	return err
+}
+
+func (r *rows) alterTable(ctx context.Context, c change.TableChange) error {
+	switch {
+	case c.After == nil:
+		return r.drop(ctx, c.Before.ID)
+	case !streams(c.After):
+		return nil
+	case c.Before == nil:
+		return r.create(ctx, r.layoutOf(c.After))
+	}
+	return r.reshape(ctx, r.layoutOf(c.After), c.Rewritten || c.After.Listing != c.Before.Listing)
 }
 
 // endTransaction stores the new shapes. Which tables are behind has been settled with their copies.

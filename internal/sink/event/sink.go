@@ -45,6 +45,7 @@ type Sink struct {
 	at        debezium.Place // its Commit is zero between transactions
 	seen      int64          // changes of the current transaction
 	split     int64          // and how many of those were committed before
+	steps     int64          // of its recorded schema changes, that an Output has been given
 	bytes     int            // the size of the others
 	changing  bool           // the last that was seen is still being sent
 	altered   []change.TableChange
@@ -131,7 +132,7 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 	changes := batch.Changes
 	for i, transaction := range batch.Transactions {
 		if s.at.Commit == 0 {
-			s.seen, s.split, s.bytes = 0, 0, 0
+			s.seen, s.split, s.bytes, s.steps = 0, 0, 0, 0
 			if transaction.Commit == s.State.Split {
 				s.split = s.State.Sent
 			}
@@ -178,7 +179,7 @@ func (s *Sink) cut(ctx context.Context) error {
 		if s.changing {
 			sent--
 		}
-		s.State.Split, s.State.Sent, s.split, s.bytes = s.at.Commit, sent, sent, 0
+		s.State.Split, s.State.Sent, s.State.Steps, s.split, s.bytes = s.at.Commit, sent, s.steps, sent, 0
 	}
 	return s.commit(ctx)
 }
@@ -206,7 +207,7 @@ func (s *Sink) endTransaction(ctx context.Context) error {
 	}
 	s.State.Position, s.State.Previous = s.at.End, s.at.End
 	if s.State.Split <= s.at.Commit {
-		s.State.Split, s.State.Sent = 0, 0
+		s.State.Split, s.State.Sent, s.State.Steps = 0, 0, 0
 	}
 	if s.altered, s.at = nil, (debezium.Place{Previous: s.at.End}); s.overdue() {
 		return s.commit(ctx)

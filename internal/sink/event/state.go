@@ -57,6 +57,7 @@ type Progress struct {
 	// Split names a transaction after the position, of which the first Sent changes have been committed.
 	Split    change.LSN   `json:"split,omitempty"`
 	Sent     int64        `json:"sent,omitempty"`
+	Steps    int64        `json:"steps,omitempty"` // and as many steps of its recorded schema changes
 	AsOf     *time.Time   `json:"as_of,omitempty"`
 	System   string       `json:"system"`
 	Timeline int          `json:"timeline"`

@@ -6,6 +6,7 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -93,11 +94,16 @@ func (t *Target) newFile(table *event.Table) (_ *file, err error) {
 		parquet.PageBufferSize(int(min(pageBytes/int64(len(table.Columns)+len(ownNames)), 256<<10, t.size/16))),
 		parquet.KeyValueMetadata("lockstep.format", fmt.Sprint(format)),
 	}
+	taken := map[string]bool{}
 	for _, c := range table.Columns {
 		name, form := c.Name, c.Form
 		if likeOwn.MatchString(name) {
 			name = "_" + name
 		}
+		for taken[strings.ToLower(name)] { // readers take names that differ only in case for the same
+			name += fmt.Sprint("_", c.Number)
+		}
+		taken[strings.ToLower(name)] = true
 		// Unlike jsonb, json holds texts such as "\ud800", for which a reader would refuse the whole file.
 		if t.asText[fullName(table, c)] || c.Base == "json" {
 			form.Kind = event.Text

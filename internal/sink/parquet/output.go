@@ -61,7 +61,7 @@ func (o *Output) announce(ctx context.Context, e event.TableEvent) error {
 	t, marked := *e.Table, e.Op != event.Alter
 	switch e.Op {
 	case event.Drop:
-		t.Copy++ // which has no rows
+		t.Copy, t.Columns, t.Key = t.Copy+1, nil, nil // which has no rows, or is a later table's
 	case event.Begin, event.End:
 		first, err := o.bucket.list(ctx, folderOf(&t), 1)
 		if err != nil || len(first) > 0 && strings.HasPrefix(first[0], copyPrefix(&t)) {

@@ -38,6 +38,7 @@ type Target struct {
 	codec    compress.Codec
 	asText   map[string]bool // by schema.table.column
 	slots    chan struct{}   // one is held for each open file, in any lane
+	spare    chan struct{}   // the same, for those that are opened only by a commit, and can wait
 }
 
 // Parse reads file:///folder or s3://bucket/prefix. Its errors never quote the URL.
@@ -53,7 +54,8 @@ func Parse(target string) (*Target, error) {
 	if err != nil {
 		return nil, errors.New("the options in the target's URL must be like ?size=128MB&interval=1m")
 	}
-	t := &Target{size: 128 << 20, interval: time.Minute, codec: codecs["zstd"], asText: map[string]bool{}, slots: make(chan struct{}, openFiles)}
+	t := &Target{size: 128 << 20, interval: time.Minute, codec: codecs["zstd"], asText: map[string]bool{},
+		slots: make(chan struct{}, openFiles), spare: make(chan struct{}, openFiles)}
 	switch {
 	case u.Scheme == "s3":
 		store, err := parseS3(u, options)

@@ -143,6 +143,10 @@ func (b *backlog) roll(ctx context.Context) error {
 }
 
 func (b *backlog) finish(ctx context.Context) error {
+	if !b.slot {
+		b.spare <- struct{}{}
+		defer func() { <-b.spare }()
+	}
 	var records []byte
 	for _, extent := range b.extents {
 		records = slices.Grow(records[:0], int(extent[1]))[:extent[1]]
