@@ -5,7 +5,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
-.PHONY: build dist test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-kafka bench-targets clean
+.PHONY: build dist test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-pglogical bench-kafka bench-targets clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
@@ -51,11 +51,16 @@ lint:
 demo: build
 	$(with_postgres) bin/lockstep demo
 
-bench: bench-postgres bench-kafka bench-targets
+bench: bench-postgres bench-pglogical bench-kafka bench-targets
 
 # For example: make bench-postgres BENCHFLAGS='-only backlog -runs 1 -scale 0.1'
 bench-postgres: build
 	$(with_postgres) go run ./bench $(BENCHFLAGS)
+
+# On the PostgreSQL that Debian's pglogical is built for.
+bench-pglogical: build
+	control="$$(scripts/tool pglogical)" && PGBIN="/usr/lib/postgresql/$$(echo "$$control" | cut -d/ -f5)/bin" \
+		go run ./bench -only 'copy/large|backlog/(inserts|pgbench|random|one-large|deletes)' $(BENCHFLAGS)
 
 bench-kafka: build
 	$(with_postgres) go run ./bench/kafka $(BENCHFLAGS)

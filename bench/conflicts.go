@@ -26,7 +26,7 @@ func withPolicies(workloads []workload) []workload {
 	return workloads
 }
 
-// backlogApart gives each variant a source of its own. A policy has the source log whole old rows, which is part of its
+// backlogApart gives each variant a source of its own. A policy or a filter has the source log whole old rows, which is part of its
 // cost, and on one source the others would pay that too.
 func (l *lab) backlogApart(ctx context.Context, w workload, r *result) error {
 	template, err := l.load(ctx, l.source, w.setup)

@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"syscall"
 	"time"
 
 	"lockstep/internal/config"
+	"lockstep/internal/scratch"
 )
 
 // A pipeline calls the binary on two databases.
@@ -48,7 +48,7 @@ func (p pipeline) call(ctx context.Context, command string, flags ...string) err
 	if cmd.ProcessState == nil || !cmd.ProcessState.Success() {
 		return fmt.Errorf("lockstep %s: %w\n%s", command, err, output[max(0, len(output)-2000):])
 	}
-	p.result.peakMemory = max(p.result.peakMemory, peakMemory(cmd.ProcessState))
+	p.result.peakMemory = max(p.result.peakMemory, config.Bytes(scratch.PeakMemory(cmd.ProcessState)))
 	return nil
 }
 
@@ -57,13 +57,3 @@ func (p pipeline) catchUp(ctx context.Context) error {
 }
 
 func (p pipeline) drop(ctx context.Context) error { return p.call(ctx, "drop", "--yes") }
-
-// peakMemory is the largest resident size of the process or any one of its children.
-// Linux starts the count at our own size, so figures under 20 MB are a floor.
-func peakMemory(state *os.ProcessState) config.Bytes {
-	peak := config.Bytes(state.SysUsage().(*syscall.Rusage).Maxrss)
-	if runtime.GOOS == "darwin" {
-		return peak
-	}
-	return peak * 1024
-}
