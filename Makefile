@@ -3,12 +3,16 @@
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 
+# The same for every command, so that the libraries are compiled only once.
+export CGO_ENABLED = 0
+export GOFLAGS += -trimpath
+
 with_postgres = PGBIN="$$(scripts/pgbin)" && export PGBIN &&
 
 .PHONY: build dist test test-outside test-all chaos size fuzz lint demo bench bench-postgres bench-pglogical bench-kafka bench-targets clean
 
 build:
-	CGO_ENABLED=0 go build -trimpath -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
+	go build -ldflags '-X lockstep/internal/cli.version=$(VERSION)' -o bin/lockstep ./cmd/lockstep
 
 # For example: make dist PLATFORMS=linux/amd64
 dist:
