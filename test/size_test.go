@@ -3,7 +3,9 @@ package e2e
 import (
 	"flag"
 	"fmt"
+	"os"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 )
@@ -22,16 +24,30 @@ func (p *Pipeline) inMemory(limit int64, change string) {
 		p.t.Log("still applying")
 	}
 	p.Wait()
-	run.Terminate()
-	peak := int64(run.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) //nolint:unconvert // it is narrower on some systems
-	if runtime.GOOS != "darwin" {
-		peak *= 1024
-	}
+	peak := run.terminateWithPeak()
 	p.t.Logf("%d MB for: %s", peak/1e6, change)
 	if peak > limit {
 		p.t.Errorf("that is over %d MB", limit/1e6)
 	}
 	p.SameRows()
+}
+
+// terminateWithPeak ends the process, and returns the most bytes that it had. On Linux a child's resource usage starts
+// at its parent's peak, which the brokers of other tests drive up, so there it is read while the process lives.
+func (p *Process) terminateWithPeak() int64 {
+	p.t.Helper()
+	if runtime.GOOS == "darwin" {
+		p.Terminate()
+		return int64(p.cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) //nolint:unconvert // it is narrower on some systems
+	}
+	defer p.Terminate()
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
+	must(p.t, err)
+	_, peak, _ := strings.Cut(string(status), "VmHWM:")
+	var kilobytes int64
+	_, err = fmt.Sscan(peak, &kilobytes)
+	must(p.t, err)
+	return kilobytes * 1024
 }
 
 func TestMemoryOfLargeTransaction(t *testing.T) {
