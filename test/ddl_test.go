@@ -77,7 +77,7 @@ func TestConcurrentIndexDoesNotStallTheStream(t *testing.T) {
 		CREATE FUNCTION one() RETURNS int RETURN 1; CREATE TABLE small (id int); GRANT SELECT ON small TO PUBLIC;
 		UPDATE big SET v = -v; INSERT INTO big VALUES (0, 0)`)
 	comesTrue(t, p.Target, "count(*) = 1001 FROM big")
-	endsSaying(t, p.Call("wait", "--timeout", "2s"), 1, "1 indexes are still being built")
+	p.WaitIsHeldUp("1 indexes are still being built")
 
 	run.Kill()
 	run = p.Start()
@@ -197,6 +197,7 @@ func TestStopsThenResumesOrSkips(t *testing.T) {
 	selects(t, p.Target, "SELECT max(id) FROM item", "2")
 	p.Target.SQL("DROP TABLE clash")
 	run = p.Start()
+	run.Await("msg=running") // or a slow start would have the wait report the old stop
 	p.Wait()
 
 	// The change is made by hand and skipped. The rest of its transaction is not.

@@ -83,6 +83,19 @@ func (p *Pipeline) Wait() {
 	p.Must("wait", "--timeout", "60s")
 }
 
+// WaitIsHeldUp returns once a wait has run out of time for this reason. None may succeed, but on a busy machine one may
+// run out before it has come that far.
+func (p *Pipeline) WaitIsHeldUp(reason string) {
+	p.t.Helper()
+	Eventually(p.t, "wait says: "+reason, func() bool {
+		result := p.Call("wait", "--timeout", "1500ms")
+		if result.Code != 1 {
+			p.t.Fatalf("want exit 1 and %q, got %s", reason, result)
+		}
+		return result.Says(reason)
+	})
+}
+
 // Status is what `lockstep status --json` prints.
 type Status struct {
 	Phase                    string

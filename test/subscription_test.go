@@ -26,7 +26,7 @@ func TestBuiltInSubscriptionFromWaitToCutover(t *testing.T) {
 	_, err := lock.Exec(t.Context(), "BEGIN; LOCK hot")
 	must(t, err)
 	c.Source.SQL("UPDATE hot SET n = 2.0 WHERE id = 1")
-	says(t, c.Call("wait", "--timeout", "1500ms"), 1, "has yet to reach")
+	c.WaitIsHeldUp("has yet to reach")
 	must(t, lock.Close(t.Context()))
 
 	script := filepath.Join(t.TempDir(), "traffic.sql")
