@@ -105,6 +105,7 @@ func TestBothWaysStopsAtAConflictByDefault(t *testing.T) {
 	refused(t, p.Call("run"), "both ends have written the same row (insert_exists)", "(id)=(1)", "--on-conflict")
 	refused(t, p.Call("status"), "insert_exists")
 	refused(t, p.Call("run", "--on-conflict", "source-wins"), "cannot converge")
+	p.Target.SQL("CREATE TABLE copied AS SELECT 1 AS n; UPDATE copied SET n = 2") // its first rows come before its full identity
 	p.catchUp("--on-conflict", "latest-wins")
 	p.SameRows()
 	p.Source.has("SELECT name FROM items", "b")

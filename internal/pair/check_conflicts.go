@@ -31,7 +31,7 @@ type policyChecker struct {
 }
 
 func (c *checker) policies(ctx context.Context) error {
-	k := &policyChecker{checker: c, Conflicts: c.Pair.Conflicts.Over(c.conflicts())}
+	k := &policyChecker{checker: c, Conflicts: c.Conflicts.Over(c.conflicts())}
 	for _, policy := range k.Policies {
 		if policy.Tables != "" && !slices.ContainsFunc(c.tables, policy.Takes) {
 			c.add(Obstacle, "correct the pattern", "--on-conflict %s matches no table of the pipeline", policy)

@@ -39,6 +39,9 @@ func (s *Sink) applyShared(ctx context.Context, batch *change.Batch) error {
 	arrived := len(batch.Changes) > 0 || s.peer.unfinished
 	s.peer.unfinished = arrived && batch.Partial
 	changes := s.wanted(batch)
+	if err := s.needOldRows(changes); err != nil {
+		return err
+	}
 	if s.mayHurry(batch, changes) {
 		return s.hurry(ctx, batch, changes)
 	}

@@ -23,12 +23,22 @@ func (s *Sink) policyOf(table *change.Table) config.Policy {
 	return s.Conflicts.For(table)
 }
 
+// needOldRows stops at an update or a delete of a shared table that comes without its old row.
+func (s *Sink) needOldRows(changes []change.Change) error {
+	for _, c := range changes {
+		if table := c.Layout.Table; !c.Layout.Full && (c.Op == change.Update || c.Op == change.Delete) && s.shared(table.ID) {
+			return &change.Stop{Table: table.String(), Cause: "the other end no longer sends the table's old rows, so conflicts would go unseen",
+				Remedy: "give it REPLICA IDENTITY FULL there, which a virtual column rules out; then " + s.resyncRemedy(table.String())}
+		}
+	}
+	return nil
+}
+
 // compare makes a shared table's statements hold each row against its old version.
 func (s *Sink) compare(ctx context.Context, t *table) error {
 	table := t.layout.Table
-	if !t.layout.Full {
-		return &change.Stop{Table: table.String(), Cause: "the source no longer sends the table's old rows, so conflicts would go unseen",
-			Remedy: "give it REPLICA IDENTITY FULL there, which a virtual column rules out; then " + s.resyncRemedy(table.String())}
+	if !t.layout.Full { // only inserts get here, as those of CREATE TABLE AS
+		return nil
 	}
 	var key []string
 	var relation uint32
