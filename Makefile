@@ -26,8 +26,9 @@ test:
 
 # Tests against other people's programs, which it installs.
 test-outside:
-	$(with_postgres) scripts/tool pglogical >/dev/null && scripts/kafka >/dev/null && scripts/kafka registry >/dev/null && scripts/kafka postgis >/dev/null && \
-		CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
+	for tool in pglogical opensearch weed duckdb; do scripts/tool $$tool >/dev/null || exit; done
+	{ scripts/kafka && scripts/kafka registry && scripts/kafka postgis && scripts/fakesnow; } >/dev/null
+	$(with_postgres) CHROMIUM="$$(scripts/tool chromium)" && PROMTOOL="$$(scripts/tool promtool)" && \
 		PATH="$$PATH:$${CHROMIUM%/*}:$${PROMTOOL%/*}" go test -count=1 -timeout 15m -tags outside ./test -run '^TestOutside' $(TESTFLAGS)
 
 test-all: test test-outside

@@ -77,7 +77,8 @@ func TestBothWays(t *testing.T) {
 	refused(t, p.Call("verify", "--repair"), "lockstep resync")
 
 	run.Terminate()
-	b.SQL("INSERT INTO memos VALUES (10, 'never sent'); SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()")
+	b.SQL("INSERT INTO memos VALUES (10, 'never sent')")
+	b.dropSlot()
 	refused(t, p.Call("run"), "the slot is gone", "lockstep resync")
 	b.has("SELECT count(*) FROM memos WHERE id = 10", "1")
 	p.Must("resync", "--yes")

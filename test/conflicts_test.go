@@ -124,7 +124,7 @@ func TestWhatOthersWroteIsNeverOverwrittenUnasked(t *testing.T) {
 	p.Target.has("SELECT count(*), (SELECT count(*) FROM later) FROM items", "0|1")
 
 	p.Target.SQL("INSERT INTO items VALUES (-1, 'own')")
-	p.Source.SQL("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE database = current_database()")
+	p.Source.dropSlot()
 	refused(t, p.Call("run"), "the slot is gone", "others write to the target")
 	kept()
 	p.Must("resync", "--yes")

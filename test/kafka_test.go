@@ -77,6 +77,7 @@ func TestKafkaLosesNothingByDefault(t *testing.T) {
 	says(t, run.Exit(), 1, "public.t", "id = 2", "decimal.handling.mode")
 	says(t, p.Call("status"), 1, "NaN")
 	run = p.Start("--property", "decimal.handling.mode=string", "--property", "lockstep.toast=fetch")
+	run.Await("msg=running") // until then wait would report the last stop
 	p.Wait()
 	db.SQL("UPDATE t SET n = 3 WHERE id = 1; INSERT INTO t (id, big) VALUES (3, repeat('x', 1100000))")
 	says(t, run.Exit(), 1, "public.t", "id = 3", "a record of 1100", "max.message.bytes", "column.exclude.list")

@@ -157,6 +157,7 @@ func TestOutsideParquetFiles(t *testing.T) {
 	says(t, run.Exit(), 1, "public.t", "id = 2", "NaN", "text=public.t.total")
 	p.Target.URL = lake.URL() + "?interval=1h&text=public.t.total"
 	run = p.Start()
+	run.Await("msg=running") // until then wait would report the last stop
 	p.Wait()
 	says(t, p.Call("run", "--name", "second"), 1, "the pipeline default writes to its folder")
 	if got := lake.SQL("SELECT total FROM read_parquet('public/t/*.parquet', union_by_name = true) WHERE total IS NOT NULL ORDER BY _lsn"); got != "1.50\n1.50\nNaN" {

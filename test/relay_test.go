@@ -202,6 +202,7 @@ func TestRelayGapIsNeverSilent(t *testing.T) {
 	j := NewBroker(t).Journal(db, "shop", "&partitions=2")
 	p := j.Into(NewDatabase(t, targetServer))
 	writer := j.Start()
+	j.Wait()
 	p.Must("run", "--until", "caught-up")
 
 	j.Expire() // what has been read is no loss

@@ -7,11 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math/rand/v2"
 	"net"
 	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/jackc/pgx/v5"
@@ -148,11 +150,23 @@ func (s *Server) Close() error {
 	return errors.Join(s.Stop(Immediate), os.RemoveAll(s.Dir))
 }
 
+// Ports are handed out in turn from below the range that the system draws on, so that no other socket is given the
+// port of a server that has stopped or has yet to start.
+const firstPort, portCount = 10000, 20000
+
+var (
+	portOffset = rand.Uint32N(portCount)
+	portsGiven atomic.Uint32
+)
+
 // FreePort returns a loopback port that nothing listened on a moment ago.
-func FreePort() (int, error) {
-	listener, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	if err != nil {
-		return 0, err
+func FreePort() (port int, err error) {
+	for range 100 {
+		port = firstPort + int((portOffset+portsGiven.Add(1))%portCount)
+		var listener *net.TCPListener
+		if listener, err = net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port}); err == nil {
+			return port, listener.Close()
+		}
 	}
-	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
+	return 0, err
 }
