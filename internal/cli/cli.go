@@ -86,9 +86,10 @@ func rootCommand() *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := &cobra.Command{
 		Use:   "lockstep",
-		Short: "Keep one PostgreSQL database in step with another",
-		Long: `Lockstep keeps one PostgreSQL database in step with another, by logical replication. It copies, streams, follows
-schema changes and sequences, proves that the copy is right, and cuts over.
+		Short: "Keep a PostgreSQL database in step with another, or with Kafka, files and more",
+		Long: `Lockstep keeps a PostgreSQL database in step with another PostgreSQL, Kafka, Parquet files, Snowflake, a search index
+or a webhook, by logical replication. It copies, streams and follows schema changes, and can filter and mask on the way.
+Between two PostgreSQL databases it also syncs sequences, settles conflicts, proves that the copy is right, and cuts over.
 
 Exit status: 0 done, or yes; 1 no; 2 bad usage, or no answer could be had.`,
 		Example: `  lockstep demo

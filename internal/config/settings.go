@@ -30,12 +30,12 @@ func (s setting) variable() string { return "LOCKSTEP_" + strings.ToUpper(s.key(
 var settings = slices.Concat([]setting{
 	{
 		name: "source", required: true,
-		usage: "`URL` of the database to read from (or LOCKSTEP_SOURCE)",
+		usage: "`URL` of the PostgreSQL database, or the Kafka topic, to read from (or LOCKSTEP_SOURCE)",
 		set:   func(c *Config, text string) error { c.Source = strings.TrimSpace(text); return nil },
 	},
 	{
 		name: "target", required: true,
-		usage: "`URL` of the database to write to (or LOCKSTEP_TARGET)",
+		usage: "`URL` to write to: PostgreSQL, Kafka, S3, a folder, Snowflake, a search index, a webhook or stdout: (or LOCKSTEP_TARGET)",
 		set:   func(c *Config, text string) error { c.Target = strings.TrimSpace(text); return nil },
 	},
 	{
