@@ -124,6 +124,22 @@ func TestOutsideSnowflakeSparesATableMadeDuringTheCopy(t *testing.T) {
 	s.Want("SELECT n FROM public.t", "7")
 }
 
+func TestOutsideSnowflakeKeepsATableThatHasPolicies(t *testing.T) {
+	t.Parallel()
+	s := NewFakesnow(t)
+	p := s.From("CREATE TABLE t AS SELECT 1 AS n", "")
+	p.Must("run", "--until", "caught-up")
+	s.SQL(`ALTER TABLE "PUBLIC"."T" ADD ROW ACCESS POLICY mine ON (N)`)
+	p.Source.SQL("ALTER TABLE t RENAME n TO m")
+	says(t, p.Call("run", "--until", "caught-up"), 1, "policies and tags", "rename that table")
+	s.Want("SELECT n FROM public.t", "1")
+	s.SQL("ALTER TABLE public.t RENAME TO public.old")
+	run := p.Start()
+	run.Await("msg=running")
+	p.Wait()
+	s.Want("SELECT m FROM public.t", "1")
+}
+
 func TestOutsideSnowflakeLetsTheWarehouseSleep(t *testing.T) {
 	t.Parallel()
 	s := NewFakesnow(t)

@@ -1,10 +1,12 @@
 """Serves fakesnow on loopback until standard input ends, and prints the port.
 
-The emulator is as it comes, with one more route: the part of Snowflake's SQL API that reads rows.
+The emulator is as it comes, with two additions: the part of Snowflake's SQL API that reads rows, and a GET_DDL that
+shows nothing but the row access policy that a table has been given.
 """
 
 import logging
 import os
+import re
 import socket
 import sys
 import threading
@@ -12,12 +14,27 @@ import threading
 os.environ["SNOWFLAKE_DISABLE_MINICORE"] = "true"
 
 import uvicorn
+from fakesnow.cursor import FakeSnowflakeCursor
 from fakesnow.server import app, shared_fs
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+policies: dict[tuple[str, str], str] = {}
+execute = FakeSnowflakeCursor.execute
 
-def query(request):
+
+def execute_with_policies(cursor: FakeSnowflakeCursor, command: str, *args: object, **options: object) -> FakeSnowflakeCursor:
+    database = cursor._conn.database
+    if added := re.fullmatch(r"ALTER TABLE (\S+) ADD (ROW ACCESS POLICY .*)", command):
+        policies[database, added[1]] = " WITH " + added[2]
+        command = "SELECT 1"
+    elif asked := re.fullmatch(r"SELECT GET_DDL\('TABLE', '(.*)'\)", command, re.DOTALL):
+        command = f"SELECT 'create or replace TABLE T (){policies.get((database, asked[1]), '')};'"
+    return execute(cursor, command, *args, **options)
+
+
+def query(request: dict[str, str]) -> JSONResponse:
     connection = shared_fs.connect(request["database"])
     try:
         rows = connection.cursor().execute(request["statement"]).fetchall()
@@ -28,10 +45,11 @@ def query(request):
         connection.close()
 
 
-async def statements(request):
+async def statements(request: Request) -> JSONResponse:
     return await run_in_threadpool(query, await request.json())
 
 
+FakeSnowflakeCursor.execute = execute_with_policies
 app.add_route("/api/v2/statements", statements, methods=["POST"])
 shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
 shared_fs.connect("home")  # two logins that create one database at once would fail

@@ -3,6 +3,7 @@ package snowflake
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -39,7 +40,9 @@ func (o *output) define(ctx context.Context) (dml []string, err error) {
 	}
 	for _, e := range o.events { // first, since they may free a name
 		if e.Op == event.Drop {
-			p.drop(e.Table)
+			if err := p.drop(ctx, e.Table); err != nil {
+				return nil, err
+			}
 		}
 	}
 	for _, e := range o.events {
@@ -69,16 +72,19 @@ func (p *plan) fence() string { return "SELECT " + p.ifTurn("go on") + " FROM " 
 // giveUp has a copy's hidden table dropped after the commit.
 func (p *plan) giveUp(t *event.Table) { p.own[unusedPrefix+p.hidden(t)] = []byte("true") }
 
-func (p *plan) drop(t *event.Table) {
+func (p *plan) drop(ctx context.Context, t *event.Table) error {
 	if t.Filling {
 		p.giveUp(t)
 	}
 	name := p.visible(t)
 	holder := p.owners[name]
 	if holder.pipeline != p.pipeline || holder.source != t.String() {
-		return
+		return nil
 	}
 	if holder.shown {
+		if err := p.unprotected(ctx, t); err != nil { // it may come back under another name
+			return err
+		}
 		p.drops = append(p.drops, p.fence(), "DROP TABLE IF EXISTS "+name.Quoted())
 		delete(p.tables, name)
 		delete(p.filled, name)
@@ -86,6 +92,23 @@ func (p *plan) drop(t *event.Table) {
 	p.drops = append(p.drops,
 		fmt.Sprintf("DELETE FROM %s WHERE SCHEMA_NAME = %s AND TABLE_NAME = %s", owners, literal(name.Schema), literal(name.Name)))
 	delete(p.owners, name)
+	return nil
+}
+
+var protection = regexp.MustCompile(`(?i)\bWITH (TAG \(|(ROW ACCESS|\w+) POLICY )`)
+
+// unprotected stops if the visible table has policies or tags, since one that takes its place would show all its rows.
+func (p *plan) unprotected(ctx context.Context, t *event.Table) error {
+	name := p.visible(t)
+	if !p.tables[name] {
+		return nil
+	}
+	rows, err := p.list(ctx, "SELECT GET_DDL('TABLE', "+literal(name.Quoted())+")")
+	if err != nil || !protection.MatchString(rows[0][0]) {
+		return err
+	}
+	return &change.Stop{Table: t.String(), Cause: name.Quoted() + " has to be dropped or replaced, and its policies and tags in Snowflake would be lost",
+		Remedy: "rename that table in Snowflake and run again; then give the new one its policies, before granting access to it"}
 }
 
 func (p *plan) add(ctx context.Context, e *event.TableEvent) error {
@@ -117,6 +140,7 @@ func (p *plan) add(ctx context.Context, e *event.TableEvent) error {
 		p.dml = append(p.dml, "DELETE FROM "+name.Quoted())
 	default:
 		p.ddl = append(p.ddl, p.fence(), "CREATE OR REPLACE TABLE "+name.Quoted()+p.definition(t)+" COPY GRANTS")
+		return p.unprotected(ctx, t)
 	}
 	return nil
 }
@@ -158,10 +182,13 @@ func (p *plan) reveal(ctx context.Context, t *event.Table) error {
 		return err
 	}
 	want, err := p.describe(ctx, hidden)
+	if err != nil {
+		return err
+	}
 	if have == want {
 		p.dml = append(p.dml, "DELETE FROM "+name.Quoted(), "INSERT INTO "+name.Quoted()+" SELECT * FROM "+hidden)
-	} else {
-		p.ddl = append(p.ddl, p.fence(), "CREATE OR REPLACE TABLE "+name.Quoted()+" COPY GRANTS AS SELECT * FROM "+hidden)
+		return nil
 	}
-	return err
+	p.ddl = append(p.ddl, p.fence(), "CREATE OR REPLACE TABLE "+name.Quoted()+" COPY GRANTS AS SELECT * FROM "+hidden)
+	return p.unprotected(ctx, t)
 }
