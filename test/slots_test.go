@@ -200,6 +200,17 @@ func TestPublicationTamperedWith(t *testing.T) {
 	p.Must("verify")
 }
 
+func TestTableThatLeftThePublicationAndCameBack(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.streaming("--table", "public.*").Terminate()
+	alter := "ALTER PUBLICATION " + p.Source.SQL("SELECT pubname FROM pg_publication")
+	p.Source.SQL("SET lockstep.own = on;" + alter + " DROP TABLE notes; INSERT INTO notes VALUES (-1, 'unseen');" +
+		alter + " ADD TABLE notes; UPDATE notes SET body = 'seen' WHERE id = -1")
+	p.Start()
+	p.level(1)
+}
+
 func TestRestoredTarget(t *testing.T) {
 	t.Parallel()
 	p := Between(t, NewDatabase(t, sourceServer), NewDatabase(t, NewServer(t, targetServer.Bin, nil)))

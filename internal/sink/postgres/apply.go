@@ -39,7 +39,7 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 		err = s.applyRows(ctx, batch, s.wanted(batch))
 	}
 	if err != nil {
-		return err
+		return s.blameGap(ctx, err)
 	}
 	if !batch.AsOf.IsZero() {
 		s.asOf = batch.AsOf

@@ -1,7 +1,9 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"lockstep/internal/change"
@@ -22,6 +24,27 @@ const (
 	referencesOutdated = "it gained a foreign key to a table that was not yet level"
 	unpublished        = "its changes were not in the stream for a time"
 )
+
+// blameGap turns a stop at a row into a reconcile, if the row's table has left the publication and come back. The stream
+// says nothing of that, and goes on as if the target had the changes in between.
+func (s *Sink) blameGap(ctx context.Context, cause error) error {
+	stop, stopped := errors.AsType[*change.Stop](cause)
+	if !stopped || s.members[stop.TableID] == nil {
+		return cause
+	}
+	var today []*change.Table
+	err := s.Source.Use(ctx, func(conn *pg.Conn) (err error) {
+		today, err = conn.Tables(ctx, "lockstep_"+s.ID, stop.TableID)
+		return err
+	})
+	if err != nil || len(today) == 0 || !today[0].Published() || today[0].Listing == s.members[stop.TableID].Table.Listing {
+		return cause
+	}
+	if err := s.rollback(ctx); err != nil {
+		return err
+	}
+	return cmp.Or(s.Invalidate(ctx, unpublished, func(t *change.Table) bool { return t.ID == stop.TableID }), change.ErrAgain)
+}
 
 // discard empties tables whose rows are of no more use, and marks them as needing a Load.
 func (s *Sink) discard(ctx context.Context, conn *pg.Conn, reason string, members ...*store.Member) error {
