@@ -58,8 +58,10 @@ func (r *referee) place(ctx context.Context, steps []*step, prevails contest) ([
 				if rival.result = nil; byKey[rival.key] == nil {
 					byKey[rival.key], steps = rival, append(steps, rival)
 				}
-				// What a verdict displaces has a verdict coming too, and a dispute could go round for ever.
-				byKey[rival.key].result, byKey[rival.key].disputed = nil, !st.heard
+				// What a verdict displaces has a verdict coming too, and a dispute could go round for ever. But a row
+				// whose own verdict has just been refused has no other coming, so its dispute stands.
+				displaced := byKey[rival.key]
+				displaced.result, displaced.disputed = nil, displaced.disputed || !st.heard
 			}
 		}
 		if idle == 2 { // the first time, the application may just have removed what was in the way

@@ -186,11 +186,14 @@ func textsOf(row change.Row, width int) []*string {
 	return texts
 }
 
-// texts is SQL for an array of the fields' values as their types print them, which a cast to text does not always do.
+// printed is SQL for a value as its type prints it, which a cast to text does not always do.
+func printed(value string) string {
+	return fmt.Sprintf(`CASE WHEN pg_catalog.num_nulls(%[1]s) = 0 THEN pg_catalog.format('%%s', %[1]s) END COLLATE pg_catalog."C"`, value)
+}
+
+// texts is SQL for an array of the fields' printed values.
 func (t *table) texts(value func(field int) string) string {
-	return "ARRAY[" + list(t.writes, ", ", func(i int) string {
-		return fmt.Sprintf(`CASE WHEN pg_catalog.num_nulls(%[1]s) = 0 THEN pg_catalog.format('%%s', %[1]s) END COLLATE pg_catalog."C"`, value(i))
-	}) + "]::pg_catalog.text[]"
+	return "ARRAY[" + list(t.writes, ", ", func(i int) string { return printed(value(i)) }) + "]::pg_catalog.text[]"
 }
 
 // found is the select list that describes the row t: its key, how the new row in s ranks beside it, and its values.

@@ -19,6 +19,7 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"strings"
 	"time"
 
 	"lockstep/internal/change"
@@ -215,9 +216,36 @@ func (r *referee) tellPeer(steps []*step) {
 			rows = append(rows, noteRow{Row: either(st.result, st.identity), Gone: st.result == nil})
 		}
 	}
+	r.peer.tell(r.relation, r.columns(), rows)
+}
+
+func (p *peer) tell(table uint32, columns []string, rows []noteRow) {
 	for some := range slices.Chunk(rows, rowsPerStatement) {
-		r.peer.outbox = append(r.peer.outbox, note{Table: r.relation, Columns: r.columns(), Rows: some})
+		p.outbox = append(p.outbox, note{Table: table, Columns: columns, Rows: some})
 	}
+}
+
+// tellSurvivors sends a dispute or a verdict for each row that the other end's TRUNCATE has left in a locked table.
+// The writes that saved a row need not bring it back there, or meet any conflict.
+func (s *Sink) tellSurvivors(ctx context.Context, table *change.Table) error {
+	var relation uint32
+	var columns []string
+	err := s.conn.QueryRow(ctx, `SELECT attrelid, array_agg(attname::text ORDER BY attnum) FROM pg_attribute
+		WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped AND attgenerated = '' GROUP BY 1`, table.Quoted()).Scan(&relation, &columns)
+	if err != nil {
+		return err
+	}
+	values := make([]string, len(columns))
+	for i, name := range columns {
+		values[i] = printed(change.Quote(name))
+	}
+	survivors, err := pg.Values[[]*string](ctx, s.conn, "SELECT ARRAY["+strings.Join(values, ", ")+"] FROM ONLY "+table.Quoted())
+	rows := make([]noteRow, len(survivors))
+	for i, texts := range survivors {
+		rows[i].Row = textRow(texts)
+	}
+	s.peer.tell(relation, columns, rows)
+	return err
 }
 
 func (s *Sink) sendNotes(ctx context.Context) error {

@@ -153,8 +153,12 @@ func (r *referee) decide(st *step) {
 	st.result = st.remote
 	resolution := r.policy.Resolution
 	if bytes.Equal(st.base, st.local) { // yet the application may have written it, and put it back as it was
-		if resolution == config.LatestWins && !bytes.Equal(st.remote, st.local) && !st.writtenAt.IsZero() && !r.prevails(st, st) {
-			st.kind, st.outcome, st.result, st.disputed = kindOf(st), keptLocal, st.local, true
+		if bytes.Equal(st.remote, st.local) || st.writtenAt.IsZero() {
+			return
+		}
+		st.outcome, st.disputed = tookRemote, true // nothing is lost, but the row is no longer the application's
+		if resolution == config.LatestWins && !r.prevails(st, st) {
+			st.kind, st.outcome, st.result = kindOf(st), keptLocal, st.local
 		}
 		return
 	}
@@ -254,6 +258,9 @@ func (r *referee) conclude(ctx context.Context, steps []*step) error {
 	var conflicts []store.Conflict
 	var beaten []*step
 	for _, st := range steps {
+		if st.outcome == tookRemote && !st.writtenAt.IsZero() {
+			beaten = append(beaten, st)
+		}
 		if st.kind == "" || st.heard && st.outcome == keptLocal {
 			continue
 		}
@@ -265,9 +272,7 @@ func (r *referee) conclude(ctx context.Context, steps []*step) error {
 		if !st.writtenAt.IsZero() {
 			conflict.LocalAt = &st.writtenAt
 		}
-		if conflicts = append(conflicts, conflict); st.outcome == tookRemote && !st.writtenAt.IsZero() {
-			beaten = append(beaten, st)
-		}
+		conflicts = append(conflicts, conflict)
 	}
 	if len(beaten) > 0 {
 		err := r.conn.Run(ctx, `UPDATE lockstep.written SET beaten = true WHERE pipeline = $1 AND relation = $2 AND NOT beaten

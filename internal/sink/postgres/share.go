@@ -171,6 +171,9 @@ func (s *Sink) truncateAround(ctx context.Context, table *change.Table, by chang
 	}
 	_, err = s.conn.AsOwner(ctx, table.FullName(), fmt.Sprintf("DELETE FROM ONLY %s WHERE %s <> ALL ('{%s}')",
 		table.Quoted(), hashOf("ROW("+key+")::pg_catalog.text"), strings.Join(kept, ",")))
+	if err == nil && s.Conflicts.BothWays {
+		err = s.tellSurvivors(ctx, table)
+	}
 	if err != nil {
 		return false, err
 	}
