@@ -8,7 +8,9 @@ import (
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
 // relayedTables leaves out the state that a PostgreSQL target of a topic keeps.
@@ -143,7 +145,10 @@ func TestRelayGroupSurvivesItsMembers(t *testing.T) {
 	t.Parallel()
 	db := NewDatabase(t, sourceServer)
 	db.SQL(churnSQL)
-	j := NewBroker(t).Journal(db, "shop", "&partitions=3")
+	cluster, err := kfake.NewCluster(kfake.NumBrokers(1))
+	must(t, err)
+	t.Cleanup(cluster.Close)
+	j := (&Broker{Address: cluster.ListenAddrs()[0], t: t}).Journal(db, "shop", "&partitions=3")
 	target := NewDatabase(t, targetServer)
 	address := fmt.Sprint("127.0.0.1:", targetServer.Port)
 	gate := NewGate(t, address)
@@ -152,6 +157,13 @@ func TestRelayGroupSurvivesItsMembers(t *testing.T) {
 	stop := Count(t, db, churnRows)
 	writer := j.Start()
 	killed, frozen, last := p.Start(), p.Start(), p.Start()
+	t.Cleanup(func() {
+		if t.Failed() {
+			frozen.Signal(syscall.SIGCONT)
+			frozen.Signal(syscall.SIGQUIT) // makes it print where it hangs
+			t.Logf("the one that was frozen: %s", frozen.Exit())
+		}
+	})
 	Eventually(t, "each has a partition", func() bool { return working(killed, frozen, last) })
 	churn(db)
 	killed.Kill()
@@ -167,8 +179,14 @@ func TestRelayGroupSurvivesItsMembers(t *testing.T) {
 	Eventually(t, "the new partitions are in use", noted(p, "5 partitions"))
 	churn(db)
 	p.Wait()
+	Eventually(t, "the broker has given up on two", func() bool { return working(added) && noted(p, "and 2 running")() })
+	// Its request to come back as a new member gets no answer, and its client reports nothing while it waits.
+	cluster.ControlKey(kmsg.JoinGroup.Int16(), func(request kmsg.Request) (kmsg.Response, error, bool) {
+		return nil, nil, request.(*kmsg.JoinGroupRequest).MemberID == ""
+	})
 	frozen.Signal(syscall.SIGCONT)
 	Eventually(t, "the one that was frozen is back", noted(p, "and 3 running"))
+	Eventually(t, "it has said why it was away", func() bool { return strings.Contains(frozen.Log(), "no longer in its consumer group") })
 	for range 8 { // wherever a lane happens to be
 		churn(db)
 		target.SQL(`SELECT pg_terminate_backend(pid) FROM (SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'lockstep'

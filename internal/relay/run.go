@@ -28,7 +28,15 @@ type consumer struct {
 	*link
 	joined  *plan // under which it joined the group
 	call    atomic.Pointer[kafka.Call]
-	offsets sync.Map // that its lanes have committed, by partition
+	offsets sync.Map     // that its lanes have committed, by partition
+	driving atomic.Int32 // lanes that have yet to end
+}
+
+// close leaves the connections to a lane that is stuck, since it may be using them.
+func (c *consumer) close() {
+	if c.driving.Load() == 0 {
+		c.link.close()
+	}
 }
 
 // Run joins the target's consumer group, and keeps its partitions going through whatever will pass. It returns nil
@@ -124,30 +132,23 @@ func (l *link) vet(ctx context.Context) error {
 func (c *consumer) consume(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	lanes := map[int32]func(){} // how to end each; the client makes one call at a time
-	member, err := c.group(c.joined).Join(func(partition int32) {
-		ctx, cancel := context.WithCancel(ctx)
-		var running sync.WaitGroup
-		running.Go(func() {
-			if err := c.persist(ctx, func() error { return c.drive(ctx, partition) }, passing); ctx.Err() == nil {
-				fail(err)
-			}
-		})
-		lanes[partition] = func() { cancel(); running.Wait(); c.offsets.Delete(partition) }
-		slog.Info("taking a partition", "pipeline", c.Name, "partition", partition)
-	}, func(partition int32) {
-		if end := lanes[partition]; end != nil {
-			delete(lanes, partition)
-			end()
-		}
-	})
+	slog.Info("running", "pipeline", c.Name, "from", c.topic.Label(), "to", c.label, "group", c.group(c.joined).Name)
+	fail(c.persist(ctx, func() error { return c.belong(ctx, fail) }, passing))
+	return context.Cause(ctx)
+}
+
+// belong is one membership of the group.
+func (c *consumer) belong(ctx context.Context, fail func(error)) error {
+	share := &share{consumer: c, fail: fail, ends: map[int32]func(){}}
+	member, err := c.group(c.joined).Join(func(partition int32) { share.gain(ctx, partition) }, share.lose)
 	if err != nil {
 		return err
 	}
 	defer member.Leave()
-	slog.Info("running", "pipeline", c.Name, "from", c.topic.Label(), "to", c.label, "group", c.group(c.joined).Name)
-	fail(c.persist(ctx, func() error { return c.attend(ctx, member) }, passing))
-	return context.Cause(ctx)
+	defer share.giveUp()
+	return c.persist(ctx, func() error { return c.attend(ctx, member) }, func(err error) bool {
+		return passing(err) && !errors.Is(err, kafka.ErrOutside)
+	})
 }
 
 // attend passes calls on to the lanes, and their offsets to the group.
