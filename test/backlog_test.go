@@ -73,6 +73,18 @@ func TestLongBacklog(t *testing.T) {
 	}
 }
 
+func TestSlotFollowsARunThatEndsInABacklog(t *testing.T) {
+	t.Parallel()
+	p := Between(t, NewDatabase(t, NewServer(t, sourceServer.Bin, unspilled)), NewDatabase(t, targetServer))
+	p.Source.SQL("CREATE TABLE items (id serial PRIMARY KEY, tag text)")
+	p.Must("run", "--until", "caught-up")
+	p.Source.pileUp(120)
+	end := p.Source.SQL("SELECT pg_current_wal_lsn()")
+	says(t, p.Must("run", "--until", "caught-up"), 0, bySQL)
+	p.Source.Until("(SELECT bool_and(confirmed_flush_lsn >= '" + end + "' AND NOT temporary) FROM pg_replication_slots)")
+	p.SameRows()
+}
+
 // A window's result is kept on the source, and only a privileged user can cap it.
 func TestBacklogIsStreamedWhereWindowsCannotBeCapped(t *testing.T) {
 	t.Parallel()

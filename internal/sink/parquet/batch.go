@@ -23,6 +23,9 @@ type batch struct {
 	arena   []byte // and the bytes of those that are not there
 	values  []change.Value
 	items   [][]byte
+	// Making a value costs more than copying one, and these seldom change from one row to the next.
+	last                  record
+	op, lsn, copy, micros parquet.Value
 }
 
 // batchSize returns how many bytes of the records go into the next batch.
@@ -90,11 +93,16 @@ func (b *batch) addRow(r record) (err error) {
 			return b.refuse(r, b.table.Columns[i], err)
 		}
 	}
-	b.plain(own+opColumn, parquet.ByteArrayValue(letters[r.op-'a':][:1]))
-	b.plain(own+lsnColumn, parquet.Int64Value(r.lsn))
+	if r.op != b.last.op || r.lsn != b.last.lsn || r.micros != b.last.micros {
+		b.last = record{op: r.op, lsn: r.lsn, micros: r.micros}
+		b.op, b.lsn = parquet.ByteArrayValue(letters[r.op-'a':][:1]), parquet.Int64Value(r.lsn)
+		b.copy, b.micros = parquet.Int64Value(b.table.Copy), parquet.Int64Value(r.micros)
+	}
+	b.plain(own+opColumn, b.op)
+	b.plain(own+lsnColumn, b.lsn)
 	b.plain(own+seqColumn, parquet.Int64Value(r.seq))
-	b.plain(own+copyColumn, parquet.Int64Value(b.table.Copy))
-	b.plain(own+timeColumn, parquet.Int64Value(r.micros))
+	b.plain(own+copyColumn, b.copy)
+	b.plain(own+timeColumn, b.micros)
 	if missing == 0 {
 		b.plain(own+missingColumn, parquet.Value{})
 	}

@@ -26,11 +26,12 @@ const (
 type stream struct {
 	source  *Source
 	request change.Request
-	// At most one of the wire and the windows is open, and the queue is that one's.
+	// The queue is the wire's if there is one, or else the windows', or nil between the two.
 	wire    *wire
 	windows *windows
 	queue   *queue
 	weighed time.Time // when windows were last considered
+	awaited bool      // the last batch was
 	release func()    // the spool, once the stream has caught up with it
 	// inputs are read before the queue, last first: the spool, and what scratch files have held back.
 	inputs []*input
@@ -145,7 +146,7 @@ func (s *stream) leaveWindows(cause error) error {
 		if s.weighed = time.Now(); s.windows.failure != nil {
 			s.weighed = s.weighed.Add(time.Hour) // a window that was too large would be so again
 		}
-		s.windows, s.queue = nil, nil
+		s.queue = nil
 	}
 	return nil
 }
@@ -164,7 +165,7 @@ func (s *stream) Close() {
 	if s.wire != nil {
 		s.wire.close()
 	}
-	if s.windows != nil {
+	if s.windows != nil && s.wire == nil {
 		s.windows.close()
 	}
 	for _, in := range s.inputs {
@@ -181,7 +182,8 @@ func (s *stream) Close() {
 }
 
 func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
-	owed := s.batch.More   // the sink may be holding that one back
+	owed := s.batch.More // the sink may be holding that one back
+	s.awaited = s.batch.Awaited
 	clear(s.batch.Changes) // they keep their blocks alive
 	s.batch = change.Batch{Changes: s.batch.Changes[:0], Transactions: s.batch.Transactions[:0], Text: s.text}
 	if s.open {
@@ -240,6 +242,9 @@ func (s *stream) step(ctx context.Context) (bool, error) {
 	if len(s.run) == 0 {
 		var err error
 		if s.run, err = s.queue.take(); errors.Is(err, errWindowsEnd) {
+			if s.awaited && !s.open { // that may have been all that was wanted, and the wire is slow to open
+				return false, nil
+			}
 			return true, s.leaveWindows(err)
 		} else if s.run == nil {
 			return false, err

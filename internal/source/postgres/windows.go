@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -24,16 +25,16 @@ import (
 )
 
 const (
-	// In bytes of WAL. The first window is small, because the sink waits for it.
+	// In bytes of WAL.
 	minBacklog = 16 << 20
-	minWindow  = 48 << 20
 	maxWindow  = 256 << 20
 	maxAgain   = 2 * maxWindow
 	// windowAhead lets the source decode the next window while the sink is busy with the end of this one.
 	windowAhead = 48 << 20
 	// A window with fewer messages than this held other tables' WAL, or a part of one large transaction.
-	minMessages  = 1000
-	advanceEvery = 10 * time.Second
+	minMessages   = 1000
+	firstMessages = 150_000
+	advanceEvery  = 10 * time.Second
 )
 
 var windowSettings = pg.Settings{
@@ -106,51 +107,52 @@ func (s *Source) openWindows(ctx context.Context, from change.LSN, text bool) (*
 }
 
 func (w *windows) read(ctx context.Context, conn *pg.Conn) error {
-	for advanced, first := time.Now(), true; ; first = false {
+	var end change.LSN // of the WAL, when the last window began
+	var total int64    // messages
+	for start, advanced := w.position, time.Now(); ; {
 		if time.Since(advanced) > advanceEvery {
 			if err := w.advance(ctx, conn); err != nil {
 				return err
 			}
 			advanced = time.Now()
 		}
-		from := w.position
-		until, err := w.plan(ctx, conn)
-		if until == 0 {
+		slot, err := w.survey(ctx, conn)
+		again := w.position.Since(slot.Restart)
+		if err != nil || again > maxAgain || w.position >= end && slot.WALEnd.Since(w.position) < minBacklog {
 			return err
 		}
-		if messages, err := w.fetch(ctx, conn, until); messages < minMessages || err != nil {
+		// A window is small, for the sink to have something to do, but large beside what it has to read again.
+		density := float64(total) / float64(max(w.position.Since(start), 1))
+		until := w.position + maxWindow
+		if end = slot.WALEnd; end < until+maxWindow/2 { // too little would be left for a window of its own
+			until = end
+		}
+		messages, err := w.fetch(ctx, conn, until, min(max(firstMessages, int64(3*density*float64(again))), math.MaxInt32))
+		if messages < minMessages || err != nil {
 			return err
 		}
-		if first {
-			slog.Info("reading a backlog by SQL", "from", from)
+		if total += messages; total == messages {
+			slog.Info("reading a backlog by SQL", "from", start)
 		}
 	}
 }
 
-// plan returns where the next window ends, or zero if there should be none.
-func (w *windows) plan(ctx context.Context, conn *pg.Conn) (change.LSN, error) {
+// survey returns the state of the copy.
+func (w *windows) survey(ctx context.Context, conn *pg.Conn) (Slot, error) {
 	// This fails if the copy is past the position. It also moves the restart point up, more cheaply than a window would.
 	if err := conn.Run(ctx, "SELECT pg_replication_slot_advance($1, $2::text::pg_lsn)", w.copy, w.position.String()); err != nil {
-		return 0, err
+		return Slot{}, err
 	}
-	slot, err := pg.Value[Slot](ctx, conn, `SELECT to_jsonb(s) || jsonb_build_object('wal_end', pg_current_wal_flush_lsn())
+	return pg.Value[Slot](ctx, conn, `SELECT to_jsonb(s) || jsonb_build_object('wal_end', pg_current_wal_flush_lsn())
 		FROM pg_replication_slots s WHERE slot_name = $3 AND `+suitsWindows, w.source.Origin.System, w.source.Origin.Timeline, w.copy)
-	again, left := w.position.Since(slot.Restart), slot.WALEnd.Since(w.position)
-	if err != nil || left < minBacklog || again > maxAgain {
-		return 0, err
-	}
-	size := min(max(minWindow, 2*again), maxWindow)
-	if left < size+size/2 {
-		size = left
-	}
-	return w.position + change.LSN(size), nil
 }
 
-// fetch queues the transactions that commit before a position, and then a keepalive with the position that it came to.
-func (w *windows) fetch(ctx context.Context, conn *pg.Conn, until change.LSN) (messages int, err error) {
-	rows := conn.PgConn().ExecParams(ctx, `SELECT lsn, data FROM pg_logical_slot_get_binary_changes($1, $2, NULL,
+// fetch queues whole transactions up to a position or about so many messages, and then a keepalive with the position that
+// it came to.
+func (w *windows) fetch(ctx context.Context, conn *pg.Conn, until change.LSN, most int64) (messages int64, err error) {
+	rows := conn.PgConn().ExecParams(ctx, `SELECT lsn, data FROM pg_logical_slot_get_binary_changes($1, $2, $5,
 		'proto_version', '2', 'publication_names', $3, 'messages', 'on', 'binary', $4)`,
-		[][]byte{[]byte(w.copy), []byte(until.String()), []byte(w.source.Publication()), fmt.Append(nil, !w.text)}, nil, nil, []int16{1})
+		[][]byte{[]byte(w.copy), []byte(until.String()), []byte(w.source.Publication()), fmt.Append(nil, !w.text), fmt.Append(nil, most)}, nil, nil, []int16{1})
 	var run frames
 	sent := uint64(time.Now().UnixMicro() - epoch)
 	for ; rows.NextRow(); messages++ {
