@@ -46,6 +46,8 @@ type server struct {
 	env []string
 	// count returns how many rows a table of the schema public has. Only inserts have been made.
 	count func(ctx context.Context, name, table string) (int64, error)
+	// shown, if set, returns when a table's last row came into sight.
+	shown func(name, table string) (time.Time, error)
 	// onward, if set, runs after the pipeline, and is timed in its place.
 	onward func(ctx context.Context, name string) (time.Duration, config.Bytes, error)
 	// clear, if set, frees what a pipeline wrote.

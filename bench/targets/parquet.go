@@ -41,6 +41,13 @@ func openParquet(ctx context.Context, l *lab) (*server, error) {
 			}
 			return strconv.ParseInt(strings.TrimSpace(string(output)), 10, 64)
 		},
+		shown: func(name, table string) (time.Time, error) {
+			folder, err := os.Stat(filepath.Join(dir, name, "public", table))
+			if err != nil {
+				return time.Time{}, err
+			}
+			return folder.ModTime(), nil
+		},
 		clear:     func(_ context.Context, name string) error { return os.RemoveAll(filepath.Join(dir, name)) },
 		rivalName: "the copy to PostgreSQL",
 		rival: func(ctx context.Context, name string) (time.Duration, error) {

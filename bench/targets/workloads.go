@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"os"
 	"os/exec"
 	"runtime/debug"
@@ -39,6 +40,7 @@ type trial struct {
 	kind   kind
 	server *server
 	name   string
+	ended  time.Time // the last timed process
 }
 
 func (l *lab) once(ctx context.Context, k kind, s *server, w workload, r *result) error {
@@ -117,7 +119,7 @@ func (t *trial) timed(ctx context.Context, table string, want int) error {
 	if err != nil {
 		return err
 	}
-	t.times = append(t.times, took)
+	t.times, t.ended = append(t.times, took), time.Now()
 	got, err := t.server.count(ctx, t.name, table)
 	if err == nil && got != int64(want) {
 		err = fmt.Errorf("the target has %d rows of %s, and the source %d", got, table, want)
@@ -155,7 +157,15 @@ func (t *trial) backlog(ctx context.Context) error {
 		return err
 	}
 	t.rival, t.rivalTimes = "only reading the stream", append(t.rivalTimes, took)
-	return t.timed(ctx, "orders", t.rows)
+	if err := t.timed(ctx, "orders", t.rows); err != nil || t.server.shown == nil {
+		return err
+	}
+	// The reader's time ends with its last row, and leaves out advancing the slot. So does this.
+	shown, err := t.server.shown(t.name, "orders")
+	last := &t.times[len(t.times)-1]
+	log.Printf("%s: %s with the exit", t.kind.name, *last)
+	*last -= t.ended.Sub(shown)
+	return err
 }
 
 // readOnly times Lockstep's own reader on the pipeline's slot, with nothing to write to. It acknowledges nothing.
