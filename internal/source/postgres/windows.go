@@ -1,7 +1,7 @@
 package postgres
 
 // A sender makes a system call for every WAL record and another for every message, which costs it more than decoding
-// does. The same messages come from an SQL function at under half the cost, so a backlog of small ones is read that way,
+// does. The same messages come from an SQL function at about half the cost, so a backlog of small ones is read that way,
 // a window of WAL at a time.
 //
 // The function consumes what it returns, so it reads a temporary copy of the slot, and the slot itself is advanced to
