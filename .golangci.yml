@@ -23,6 +23,10 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # The Snowflake driver has nothing in its place yet.
+      - linters: [staticcheck]
+        text: CloudStorageTimeout is deprecated
 
 formatters:
   enable:

@@ -52,7 +52,7 @@ func (s *session) connect(ctx context.Context) (*sql.Conn, error) {
 	c := s.login
 	c.Application, c.DisableOCSPChecks, c.DisableQueryContextCache = "Lockstep", true, true
 	c.MaxRetryCount, c.CleanupTimeout = 1, 5*time.Second // the pipeline tries again by itself, and says so
-	c.CloudStorageTimeout = 10 * time.Minute             //nolint:staticcheck,nolintlint // there is no limit by default; deprecated, which the linter sees only at times
+	c.CloudStorageTimeout = 10 * time.Minute             // there is no limit by default
 	c.Params = map[string]*string{}
 	for name, value := range parameters {
 		c.Params[name] = &value
