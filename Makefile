@@ -48,10 +48,11 @@ fuzz:
 	$(with_postgres) for package in $$(go list ./internal/...); do for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
 		go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 100x || exit; done; done
 
+# The linter's cache holds paths, so one that checkouts shared would report on files that are gone.
 lint:
 	@unformatted="$$(gofmt -l .)" && test -z "$$unformatted" || { echo "Run gofmt -w on: $$unformatted"; exit 1; }
 	go vet -tags outside ./...
-	linter="$$(scripts/tool golangci-lint)" && "$$linter" run --build-tags outside ./...
+	linter="$$(scripts/tool golangci-lint)" && GOLANGCI_LINT_CACHE="$(CURDIR)/bin/lint-cache" "$$linter" run --build-tags outside ./...
 
 demo: build
 	$(with_postgres) bin/lockstep demo
