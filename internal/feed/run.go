@@ -8,8 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pair"
@@ -18,8 +16,6 @@ import (
 	source "lockstep/internal/source/postgres"
 	"lockstep/internal/store"
 )
-
-var errCaughtUp = errors.New("caught up")
 
 type runner struct {
 	*Feed
@@ -42,7 +38,7 @@ func (f *Feed) Run(ctx context.Context, untilCaughtUp bool) error {
 		case ctx.Err() != nil:
 			slog.Info("stopped; the same command resumes", "pipeline", f.Name)
 			return nil
-		case errors.Is(err, errCaughtUp):
+		case errors.Is(err, pair.ErrCaughtUp):
 			slog.Info("caught up", "pipeline", f.Name)
 			return nil
 		case errors.Is(err, pair.ErrNoPipeline):
@@ -86,16 +82,8 @@ func (r *runner) once(ctx context.Context, untilCaughtUp bool) error {
 		return err
 	}
 	r.revised = l.state.Settings != nil
-	group, ctx := errgroup.WithContext(ctx)
-	if untilCaughtUp { // which another process may bring about
-		group.Go(func() error {
-			if err := r.wait(ctx, false); err != nil {
-				return err
-			}
-			return errCaughtUp
-		})
-	}
-	group.Go(func() error {
+	wait := func(ctx context.Context) error { return r.wait(ctx, false) }
+	return pair.Race(ctx, untilCaughtUp, wait, func(ctx context.Context) error {
 		e, ctx, err := l.acquire(ctx, false)
 		if err != nil {
 			return err
@@ -109,7 +97,6 @@ func (r *runner) once(ctx context.Context, untilCaughtUp bool) error {
 		}
 		return err
 	})
-	return group.Wait()
 }
 
 func (r *runner) drive(ctx context.Context, e *engine) error {
