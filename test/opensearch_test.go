@@ -13,6 +13,7 @@ import (
 	"sync"
 	"testing"
 
+	"lockstep/internal/scratch"
 	"lockstep/internal/searchlab"
 )
 
@@ -66,7 +67,7 @@ func (s *Search) Must(method, path, body string) []byte {
 func (s *Search) Documents(table string) map[string]map[string]any {
 	s.t.Helper()
 	reply, err := s.Call(s.t.Context(), http.MethodPost, "/"+s.Prefix+"."+table+"/_search?scroll=1m", `{"size":10000,"sort":["_doc"]}`)
-	if errors.Is(err, searchlab.ErrNotFound) {
+	if errors.Is(err, scratch.ErrNotFound) {
 		return nil
 	}
 	must(s.t, err)

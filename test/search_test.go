@@ -20,7 +20,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
-	"lockstep/internal/searchlab"
+	"lockstep/internal/scratch"
 	"lockstep/internal/sink/event"
 	"lockstep/internal/sink/search"
 )
@@ -217,7 +217,7 @@ func TestOutsideSearchReplay(t *testing.T) {
 	s := NewSearch(t)
 	present := func(id string) bool {
 		_, err := s.Call(t.Context(), http.MethodGet, "/"+s.Prefix+".public.docs/_doc/"+id, "")
-		return !errors.Is(err, searchlab.ErrNotFound)
+		return !errors.Is(err, scratch.ErrNotFound)
 	}
 	var deleted, kept atomic.Bool
 	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: s.through(func(_ http.ResponseWriter, body []byte, pass func()) {

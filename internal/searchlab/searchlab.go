@@ -3,9 +3,7 @@ package searchlab
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -110,27 +108,7 @@ func (s *Server) Close() {
 	_ = os.RemoveAll(s.dir)
 }
 
-// ErrNotFound is a 404.
-var ErrNotFound = errors.New("not found")
-
 // Call uses the REST API.
 func (s *Server) Call(ctx context.Context, method, path, body string) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, method, "http://"+s.Address+path, strings.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	request.Header.Set("Content-Type", "application/json")
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	reply, err := io.ReadAll(response.Body)
-	switch {
-	case response.StatusCode == http.StatusNotFound:
-		err = fmt.Errorf("%s %s: %w", method, path, ErrNotFound)
-	case response.StatusCode >= http.StatusBadRequest:
-		err = fmt.Errorf("%s %s: %s: %s", method, path, response.Status, reply)
-	}
-	return reply, err
+	return scratch.Call(ctx, s.Address, method, path, body)
 }
