@@ -92,7 +92,7 @@ func (l *lab) run(runs int) error {
 		}
 		ours, theirs = append(ours, one), append(theirs, other)
 	}
-	return l.report(ours[1:], theirs[1:], peakMemory(connect.Kill()))
+	return l.report(ours[1:], theirs[1:], config.Bytes(scratch.PeakMemory(connect.Kill())))
 }
 
 func (l *lab) report(ours, theirs []result, theirMemory config.Bytes) error {
@@ -128,7 +128,7 @@ func (l *lab) lockstep(ctx context.Context, name string) contender {
 		return cmd.Start()
 	}, stop: func() error {
 		err := errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait())
-		l.memory = max(l.memory, peakMemory(cmd.ProcessState))
+		l.memory = max(l.memory, config.Bytes(scratch.PeakMemory(cmd.ProcessState)))
 		return err
 	}}
 }
@@ -150,10 +150,4 @@ func (l *lab) debezium(ctx context.Context, name string, connect *kafkalab.Serve
 		created = true
 		return call("config", settings)
 	}}
-}
-
-// peakMemory is the largest resident size, which Linux counts in kilobytes.
-func peakMemory(state *os.ProcessState) config.Bytes {
-	unit := map[bool]int64{true: 1, false: 1024}[runtime.GOOS == "darwin"]
-	return config.Bytes(state.SysUsage().(*syscall.Rusage).Maxrss * unit)
 }

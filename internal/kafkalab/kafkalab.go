@@ -7,7 +7,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"os"
@@ -196,21 +195,7 @@ func (s *Server) Call(ctx context.Context, method, path string, body any) ([]byt
 	if body != nil {
 		content, _ = json.Marshal(body)
 	}
-	request, err := http.NewRequestWithContext(ctx, method, "http://"+s.Address+path, bytes.NewReader(content))
-	if err != nil {
-		return nil, err
-	}
-	request.Header.Set("Content-Type", "application/json")
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	reply, err := io.ReadAll(response.Body)
-	if response.StatusCode >= http.StatusBadRequest {
-		err = fmt.Errorf("%s %s: %s: %s", method, path, response.Status, reply)
-	}
-	return reply, err
+	return scratch.Call(ctx, method, "http://"+s.Address+path, bytes.NewReader(content))
 }
 
 // Connector returns the least configuration of a Debezium connector for a scratch server's database.
