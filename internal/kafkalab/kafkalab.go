@@ -3,7 +3,6 @@
 package kafkalab
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -195,7 +194,7 @@ func (s *Server) Call(ctx context.Context, method, path string, body any) ([]byt
 	if body != nil {
 		content, _ = json.Marshal(body)
 	}
-	return scratch.Call(ctx, method, "http://"+s.Address+path, bytes.NewReader(content))
+	return scratch.Call(ctx, s.Address, method, path, string(content))
 }
 
 // Connector returns the least configuration of a Debezium connector for a scratch server's database.

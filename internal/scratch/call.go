@@ -6,14 +6,15 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 )
 
 // ErrNotFound is a 404.
 var ErrNotFound = errors.New("not found")
 
-// Call sends JSON to a throwaway server's REST API. A status that is a failure is an error, beside the reply.
-func Call(ctx context.Context, method, url string, body io.Reader) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, method, url, body)
+// Call sends JSON to the REST API of a throwaway server. A reply that is a refusal comes with an error.
+func Call(ctx context.Context, address, method, path, body string) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, method, "http://"+address+path, strings.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -26,9 +27,9 @@ func Call(ctx context.Context, method, url string, body io.Reader) ([]byte, erro
 	reply, err := io.ReadAll(response.Body)
 	switch {
 	case response.StatusCode == http.StatusNotFound:
-		err = fmt.Errorf("%s %s: %w: %s", method, url, ErrNotFound, reply)
+		err = fmt.Errorf("%s %s: %s: %w: %s", method, path, response.Status, ErrNotFound, reply)
 	case response.StatusCode >= http.StatusBadRequest:
-		err = fmt.Errorf("%s %s: %s: %s", method, url, response.Status, reply)
+		err = fmt.Errorf("%s %s: %s: %s", method, path, response.Status, reply)
 	}
 	return reply, err
 }
