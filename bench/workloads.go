@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+
+	"lockstep/bench/shapes"
 )
 
 // A workload is some SQL, and the way to measure what contenders make of it.
@@ -21,22 +23,22 @@ func workloads(scale float64) []workload {
 	n := func(full int) int { return max(1, int(float64(full)*scale)) }
 	million, tables := n(1_000_000), n(1000)
 	oneRowUpdates := func(count, keys int) string {
-		return transactions(count, fmt.Sprintf(`a := 1 + floor(random() * %d);
+		return shapes.Transactions(count, fmt.Sprintf(`a := 1 + floor(random() * %d);
 			UPDATE accounts SET balance = balance + i WHERE id = a`, keys))
 	}
 	largeTable := orders(n(5_000_000)) + "CREATE INDEX ON orders (placed_at);"
 	inserts := func(thousands int) string {
-		return transactions(thousands, insertOrders+"(i * 1000 - 999, i * 1000) g")
+		return shapes.Transactions(thousands, insertOrders+"(i * 1000 - 999, i * 1000) g")
 	}
 	return append([]workload{
 		{name: "copy/large-table", measure: (*lab).copy, verify: true, setup: largeTable},
-		{name: "copy/many-tables", measure: (*lab).copy, setup: smallTables(tables)},
+		{name: "copy/many-tables", measure: (*lab).copy, setup: shapes.Tables(tables).Setup},
 
 		{name: "backlog/inserts", measure: (*lab).backlog, headline: true, count: million,
 			setup: orders(0), changes: inserts(n(1000))},
 		{name: "backlog/pgbench", measure: (*lab).backlog, headline: true, count: n(600_000),
 			setup: accounts(million) + bank,
-			changes: transactions(n(150_000), fmt.Sprintf(`
+			changes: shapes.Transactions(n(150_000), fmt.Sprintf(`
 				a := 1 + floor(random() * %d); b := 1 + floor(random() * 100);
 				UPDATE accounts SET balance = balance + b WHERE id = a;
 				UPDATE tellers SET balance = balance + b WHERE id = b;
@@ -48,14 +50,14 @@ func workloads(scale float64) []workload {
 			setup: accounts(million), changes: "UPDATE accounts SET balance = balance + 1"},
 		{name: "backlog/deletes", measure: (*lab).backlog, headline: true, count: million,
 			setup:   accounts(million),
-			changes: transactions(n(1000), "DELETE FROM accounts WHERE id BETWEEN i * 1000 - 999 AND i * 1000")},
+			changes: shapes.Transactions(n(1000), "DELETE FROM accounts WHERE id BETWEEN i * 1000 - 999 AND i * 1000")},
 
 		// Each transaction hands one row's unique value on to another, so order matters.
 		{name: "backlog/secondary-unique", measure: (*lab).backlog,
 			setup: fmt.Sprintf(`
 				CREATE TABLE users AS SELECT g AS id, g || '@example.com' AS email FROM generate_series(1, %d) g;
 				ALTER TABLE users ADD PRIMARY KEY (id), ADD UNIQUE (email);`, n(200_000)),
-			changes: transactions(n(100_000), fmt.Sprintf(`
+			changes: shapes.Transactions(n(100_000), fmt.Sprintf(`
 				a := 1 + floor(random() * %[1]d); b := 1 + floor(random() * %[1]d);
 				SELECT email INTO kept FROM users WHERE id = a;
 				UPDATE users SET email = i || '@example.org' WHERE id = a;
@@ -65,14 +67,14 @@ func workloads(scale float64) []workload {
 				CREATE TABLE profiles AS SELECT 'customer/' || md5(g::text) AS key,
 					jsonb_build_object('name', md5(g::text), 'visits', 0, 'tags', jsonb_build_array('a', 'b', g)) AS body FROM generate_series(1, %d) g;
 				ALTER TABLE profiles ADD PRIMARY KEY (key);`, n(300_000)),
-			changes: transactions(n(300_000), fmt.Sprintf(`a := 1 + floor(random() * %d);
+			changes: shapes.Transactions(n(300_000), fmt.Sprintf(`a := 1 + floor(random() * %d);
 				UPDATE profiles SET body = jsonb_set(body, '{visits}', to_jsonb(i)) WHERE key = 'customer/' || md5(a::text)`, n(300_000)))},
 		// Small, because the subscription scans the table for each change.
 		{name: "backlog/keyless", measure: (*lab).backlog,
 			setup: fmt.Sprintf(`
 				CREATE TABLE readings AS SELECT g AS sensor, 0 AS value, md5(g::text) AS label FROM generate_series(1, %d) g;
 				ALTER TABLE readings REPLICA IDENTITY FULL;`, n(200)*100),
-			changes: transactions(n(200), `
+			changes: shapes.Transactions(n(200), `
 				UPDATE readings SET value = i WHERE sensor BETWEEN i * 100 - 99 AND i * 100 - 80;
 				DELETE FROM readings WHERE sensor BETWEEN i * 100 - 4 AND i * 100;
 				INSERT INTO readings SELECT -i, 0, 'twin' FROM generate_series(1, 5)`)},
@@ -85,12 +87,12 @@ func workloads(scale float64) []workload {
 						(SELECT string_agg(format('field%s text DEFAULT %L', g, md5(g::text)), ', ') FROM generate_series(1, 47) g));
 				END $$;
 				ALTER TABLE documents ALTER body SET STORAGE EXTERNAL;`,
-			changes: transactions(n(400), `
+			changes: shapes.Transactions(n(400), `
 				INSERT INTO documents SELECT g, 1, repeat(md5(g::text), 192) FROM generate_series(i * 100 - 99, i * 100) g;
 				UPDATE documents SET revision = revision + 1 WHERE id BETWEEN i * 50 - 49 AND i * 50`)},
 		{name: "backlog/many-tables", measure: (*lab).backlog,
-			setup: smallTables(tables),
-			changes: transactions(n(100_000), fmt.Sprintf(`
+			setup: shapes.Tables(tables).Setup,
+			changes: shapes.Transactions(n(100_000), fmt.Sprintf(`
 				EXECUTE format('UPDATE small%%s SET value = $1 WHERE id = $2', 1 + mod(i, %d))
 				USING i, 1 + floor(random() * 100)::int`, tables))},
 
@@ -100,19 +102,11 @@ func workloads(scale float64) []workload {
 		{name: "far/backlog" + startUp, measure: (*lab).backlog, variants: distances, setup: orders(0), changes: inserts(1)},
 		{name: "far/backlog", measure: (*lab).backlog, variants: distances, setup: orders(0), changes: inserts(n(3000))},
 
-		{name: "restart", measure: (*lab).backlog, setup: smallTables(tables), changes: "UPDATE small1 SET value = 1"},
+		{name: "restart", measure: (*lab).backlog, setup: shapes.Tables(tables).Setup, changes: "UPDATE small1 SET value = 1"},
 		{name: "latency", measure: (*lab).latency, count: n(10 * latencyRate)},
 		{name: "cutover", measure: (*lab).cutover, count: n(100)},
 		{name: "create-table", measure: (*lab).createTable, setup: accounts(10), count: n(500)},
 	}, append(wideWorkloads(n), selectionWorkloads(n)...)...)
-}
-
-// transactions repeats a body inside the server, which is far quicker than a
-// client could. The body has the counter i and three variables to use.
-func transactions(count int, body string) string {
-	return fmt.Sprintf(`DO $$ DECLARE a int; b int; kept text; BEGIN
-		FOR i IN 1..%d LOOP %s; COMMIT; END LOOP;
-	END $$`, count, body)
 }
 
 const insertOrders = `INSERT INTO orders
@@ -144,10 +138,3 @@ const bank = `
 	INSERT INTO branches SELECT generate_series(1, 10), 0;
 	INSERT INTO tellers SELECT generate_series(1, 100), 0;`
 
-// smallTables have 100 rows each.
-func smallTables(count int) string {
-	return fmt.Sprintf(`DO $$ BEGIN FOR i IN 1..%d LOOP
-		EXECUTE format('CREATE TABLE small%%s (id int PRIMARY KEY, value int, label text)', i);
-		EXECUTE format('INSERT INTO small%%s SELECT g, 0, md5(g::text) FROM generate_series(1, 100) g', i);
-	END LOOP; END $$;`, count)
-}
