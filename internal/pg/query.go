@@ -103,10 +103,7 @@ func (c *Conn) InTransaction() bool { return c.PgConn().TxStatus() != 'I' }
 
 // Atomically runs work so that it takes effect whole or not at all: in a transaction, or in a savepoint if one is open.
 func (c *Conn) Atomically(ctx context.Context, work func() error) error {
-	begin, commit, undo := "BEGIN", "COMMIT", "ROLLBACK"
-	if c.InTransaction() {
-		begin, commit, undo = "SAVEPOINT atomically", "RELEASE atomically", "ROLLBACK TO atomically; RELEASE atomically"
-	}
+	begin, commit, undo := c.transactionSQL()
 	if err := c.Run(ctx, begin); err != nil {
 		return err
 	}
@@ -115,6 +112,14 @@ func (c *Conn) Atomically(ctx context.Context, work func() error) error {
 		return err
 	}
 	return c.Run(ctx, commit)
+}
+
+// transactionSQL returns the statements for a transaction, or for a savepoint if one is open.
+func (c *Conn) transactionSQL() (begin, commit, undo string) {
+	if c.InTransaction() {
+		return "SAVEPOINT atomically", "RELEASE atomically", "ROLLBACK TO atomically; RELEASE atomically"
+	}
+	return "BEGIN", "COMMIT", "ROLLBACK"
 }
 
 // Gently runs SQL that needs a strong lock on one table, without making the application queue behind it for more than

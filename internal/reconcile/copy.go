@@ -1,7 +1,7 @@
 package reconcile
 
 import (
-	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,26 +21,26 @@ import (
 type Pipe struct {
 	Source *pg.Snapshot
 	Table  *change.Table
-	Text   bool // COPY's text format, not its binary one; a table with masks needs it
-	// Write takes the rows, which have the table's stored columns.
-	Write func(ctx context.Context, target *pg.Conn, rows io.Reader) error
+	// Intake takes the rows, which have the table's stored columns. A table with masks needs the text format.
+	pg.Intake
 	Limit *rate.Limiter // in bytes; nil for none
 }
 
-const (
-	pipeBuffer = 64<<10 - 5 // what fits in one of pgconn's CopyData messages
-	tidsAtOnce = 50_000
-)
+const tidsAtOnce = 50_000
 
-var (
-	errSourceFailed = errors.New("the source could not be read")
-	errTargetFailed = errors.New("the target refused the rows")
-)
+var errTargetFailed = errors.New("the target refused the rows")
 
 // Copy moves the rows that meet a condition. They commit together with whatever the SQL in also does.
 func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) error {
+	p.After += ";" + also
+	return p.Send(ctx, where, func(rows func(io.Writer) error) error { return target.CopyIn(ctx, p.Intake, rows) })
+}
+
+// Send has take call rows, which writes those that meet a condition, one at a time. If the source has to give way, take
+// is called again, so it must undo its work when it fails.
+func (p Pipe) Send(ctx context.Context, where string, take func(rows func(io.Writer) error) error) error {
 	query := "COPY (SELECT " + pg.ColumnList(p.Table.Stored()) + From(p.Table, where) + ") TO STDOUT"
-	if !p.Text {
+	if p.Binary {
 		query += " (FORMAT binary)"
 	}
 	masks, err := mask.NewRow(p.Table, p.Table.Stored())
@@ -48,39 +48,21 @@ func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) err
 		return err
 	}
 	var targetErr error
-	err = p.Source.ReadTable(ctx, p.Table, func(source *pg.Conn) error {
-		reader, writer := io.Pipe()
-		read := make(chan error, 1)
-		go func() {
-			buffer := bufio.NewWriterSize(throttle{ctx, writer, p.Limit}, pipeBuffer)
-			var rows io.Writer = buffer
-			if p.Table.Masked() {
-				rows = &masking{to: buffer, masks: masks}
+	err = p.Source.ReadTable(ctx, p.Table, func(source *pg.Conn) (sourceErr error) {
+		targetErr = take(func(to io.Writer) error {
+			out := &throttle{ctx: ctx, to: to, limit: p.Limit}
+			if to = out; p.Table.Masked() {
+				to = &masking{to: out, masks: masks}
 			}
-			_, err := source.PgConn().CopyTo(ctx, rows, query)
-			if err == nil {
-				err = buffer.Flush()
+			if _, sourceErr = source.PgConn().CopyTo(ctx, to, query); out.err != nil {
+				sourceErr = nil
 			}
-			if read <- err; err != nil { // the target logs what it is told, and the source's words may quote a value
-				err = errSourceFailed
-			}
-			writer.CloseWithError(err)
-		}()
-		targetErr = target.Atomically(ctx, func() error {
-			if err := p.Write(ctx, target, reader); err != nil || also == "" {
-				return err
-			}
-			return target.Run(ctx, also)
+			return cmp.Or(out.err, sourceErr)
 		})
-		reader.CloseWithError(errTargetFailed)
-		// Only the source's own failure may be tried again here.
-		if err := <-read; err != nil && !errors.Is(err, errTargetFailed) {
-			return err
-		}
-		if targetErr != nil {
+		if sourceErr == nil && targetErr != nil { // only the source's own failure may be tried again here
 			return errTargetFailed
 		}
-		return nil
+		return sourceErr
 	})
 	if errors.Is(err, errTargetFailed) {
 		return targetErr
@@ -88,26 +70,22 @@ func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) err
 	return err
 }
 
+// throttle holds rows back to a rate, and keeps the error that they meet.
 type throttle struct {
 	ctx   context.Context
 	to    io.Writer
 	limit *rate.Limiter
+	err   error
 }
 
-func (t throttle) Write(p []byte) (written int, err error) {
-	if t.limit == nil {
-		return t.to.Write(p)
+func (t *throttle) Write(row []byte) (int, error) {
+	for owed := len(row); t.limit != nil && owed > 0 && t.err == nil; owed -= t.limit.Burst() {
+		t.err = t.limit.WaitN(t.ctx, min(owed, t.limit.Burst()))
 	}
-	for piece := range slices.Chunk(p, t.limit.Burst()) {
-		if err := t.limit.WaitN(t.ctx, len(piece)); err != nil {
-			return written, err
-		}
-		n, err := t.to.Write(piece)
-		if written += n; err != nil {
-			return written, err
-		}
+	if t.err == nil {
+		_, t.err = t.to.Write(row)
 	}
-	return written, nil
+	return len(row), t.err
 }
 
 // Repair makes the target's table equal to the source's, in one transaction that ends with the SQL in also. Nothing may

@@ -5,7 +5,6 @@ package postgres
 // that was interrupted could not be finished under another snapshot: they commit together with the position.
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -53,11 +52,11 @@ func (l *load) blend(ctx context.Context) error {
 	for _, member := range l.loading {
 		if l.blends(member) {
 			slog.Info("adding the source's rows to the target's own", "table", member.Table)
-			pipe := reconcile.Pipe{Source: l.source, Table: member.Table, Text: true, Limit: l.Limit,
-				Write: func(ctx context.Context, _ *pg.Conn, rows io.Reader) error {
-					return l.blendRows(ctx, member.Table, rows)
-				}}
-			if err := pipe.Copy(ctx, l.conn, "true", ""); errors.Is(err, change.ErrMoved) {
+			pipe := reconcile.Pipe{Source: l.source, Table: member.Table, Limit: l.Limit}
+			err := pipe.Send(ctx, "true", func(rows func(io.Writer) error) error {
+				return l.conn.Atomically(ctx, func() error { return l.blendRows(ctx, member.Table, rows) })
+			})
+			if errors.Is(err, change.ErrMoved) {
 				return fmt.Errorf("%w: %w", err, pg.ErrRetry)
 			} else if err != nil {
 				return err
@@ -80,37 +79,34 @@ func (l *load) blend(ctx context.Context) error {
 var copyUnescaper = strings.NewReplacer(`\\`, `\`, `\b`, "\b", `\f`, "\f", `\n`, "\n", `\r`, "\r", `\t`, "\t", `\v`, "\v")
 
 // blendRows takes rows as COPY writes them in its text format.
-func (l *load) blendRows(ctx context.Context, table *change.Table, rows io.Reader) error {
+func (l *load) blendRows(ctx context.Context, table *change.Table, rows func(io.Writer) error) error {
 	layout := &change.Layout{Table: table, Full: true}
 	for _, c := range table.Stored() {
 		layout.Fields = append(layout.Fields, change.Field{Name: c.Name, TypeID: c.TypeID, Modifier: c.Modifier, Identity: true})
 	}
 	batch := &change.Batch{Text: true, Transactions: []change.Transaction{{Commit: l.snapshot.Position, Time: time.Now()}}}
-	lines := bufio.NewReader(rows)
-	for size := 0; ; {
-		line, readErr := lines.ReadString('\n')
-		if readErr != nil && !errors.Is(readErr, io.EOF) {
-			return readErr
-		}
-		if readErr == nil {
-			var texts []*string
-			for field := range strings.SplitSeq(line[:len(line)-1], "\t") {
-				if texts = append(texts, nil); field != `\N` {
-					texts[len(texts)-1] = new(copyUnescaper.Replace(field))
-				}
-			}
-			batch.Changes, size = append(batch.Changes, change.Change{Op: change.Insert, Layout: layout, New: textRow(texts)}), size+len(line)+100
-		}
-		if size < blendBytes && readErr == nil {
-			continue
-		}
-		if len(batch.Changes) > 0 {
-			if err := l.write(ctx, batch, batch.Changes); err != nil {
-				return err
+	size := 0
+	err := rows(eachRow(func(line []byte) (err error) {
+		var texts []*string
+		for field := range strings.SplitSeq(string(line[:len(line)-1]), "\t") {
+			if texts = append(texts, nil); field != `\N` {
+				texts[len(texts)-1] = new(copyUnescaper.Replace(field))
 			}
 		}
-		if batch.Changes, size = batch.Changes[:0], 0; readErr != nil {
-			return nil
+		batch.Changes = append(batch.Changes, change.Change{Op: change.Insert, Layout: layout, New: textRow(texts)})
+		if size += len(line) + 100; size >= blendBytes {
+			err = l.write(ctx, batch, batch.Changes)
+			batch.Changes, size = batch.Changes[:0], 0
 		}
+		return err
+	}))
+	if err != nil || size == 0 {
+		return err
 	}
+	return l.write(ctx, batch, batch.Changes)
 }
+
+// eachRow is a writer of whole rows.
+type eachRow func([]byte) error
+
+func (each eachRow) Write(row []byte) (int, error) { return len(row), each(row) }

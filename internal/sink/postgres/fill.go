@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"slices"
 	"strings"
@@ -108,7 +107,7 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 	var fresh []*store.Member
 	for i, member := range members {
 		f := &filling{Member: member, description: descriptions[i], size: sizes[i], compare: occupied[member.Table.ID] || member.Table.Lapse() != ""}
-		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Text: !f.takesBinary(f.Table) || f.Table.Masked(), Write: f.write, Limit: l.Limit}
+		f.pipe = reconcile.Pipe{Source: l.source, Table: f.Table, Intake: f.intake(), Limit: l.Limit}
 		if f.State, f.Bytes = store.Copying, f.size.Bytes; !f.compare {
 			f.chunks, fresh = f.size.Chunks(nil), append(fresh, member)
 		} else if !l.copied {
@@ -159,9 +158,7 @@ func (l *load) copy(ctx context.Context, tables []*filling) error {
 		}
 		pipe := f.pipe
 		if f.mayConflict {
-			pipe.Text, pipe.Write = true, func(ctx context.Context, conn *pg.Conn, rows io.Reader) error {
-				return f.insert(ctx, conn, rows, " ON CONFLICT DO NOTHING")
-			}
+			pipe.Intake = f.inserting(" ON CONFLICT DO NOTHING")
 		}
 		for _, chunk := range f.chunks {
 			bytes += chunk.Bytes
@@ -201,17 +198,12 @@ func (f *filling) note(err error) error {
 	return nil
 }
 
-// write is COPY, unless rows could run their owner's code.
-func (f *filling) write(ctx context.Context, conn *pg.Conn, rows io.Reader) error {
+// intake is plain COPY, unless rows could run their owner's code.
+func (f *filling) intake() pg.Intake {
 	if f.RunsCode {
-		return f.insert(ctx, conn, rows, "")
+		return f.inserting("")
 	}
-	sql := "COPY " + f.into() + " FROM STDIN"
-	if !f.pipe.Text {
-		sql += " (FORMAT binary)"
-	}
-	_, err := conn.PgConn().CopyFrom(ctx, rows, sql)
-	return err
+	return pg.Intake{Into: f.into(), Binary: f.takesBinary(f.Table) && !f.Table.Masked()}
 }
 
 func (f *filling) into() string {
@@ -221,20 +213,15 @@ func (f *filling) into() string {
 	return f.Table.Quoted()
 }
 
-// insert takes rows as text by way of a temporary table, and inserts them as the owner.
-func (f *filling) insert(ctx context.Context, conn *pg.Conn, rows io.Reader, onConflict string) error {
+// inserting takes rows as text by way of a temporary table, and inserts them as the owner.
+func (f *filling) inserting(onConflict string) pg.Intake {
 	stored := f.Table.Stored()
 	columns, values := make([]string, len(stored)), make([]string, len(stored))
 	for i, c := range stored {
 		columns[i], values[i] = fmt.Sprintf("c%d text", i), fmt.Sprintf("c%d::%s", i, f.column(c.Name).Base)
 	}
-	err := conn.Run(ctx, fmt.Sprintf("CREATE TEMP TABLE lockstep_rows (%s); GRANT SELECT ON pg_temp.lockstep_rows TO %s", strings.Join(columns, ", "), change.Quote(f.Owner)))
-	if err == nil {
-		_, err = conn.PgConn().CopyFrom(ctx, rows, "COPY pg_temp.lockstep_rows FROM STDIN")
-	}
-	if err != nil {
-		return err
-	}
+	in := pg.Intake{Into: "pg_temp.lockstep_rows",
+		Before: fmt.Sprintf("CREATE TEMP TABLE lockstep_rows (%s); GRANT SELECT ON pg_temp.lockstep_rows TO %s", strings.Join(columns, ", "), change.Quote(f.Owner))}
 	var matches []string
 	for i, c := range stored {
 		if f.Table.Archive() && f.compare && slices.Contains(f.Table.Key, c.Name) {
@@ -243,12 +230,11 @@ func (f *filling) insert(ctx context.Context, conn *pg.Conn, rows io.Reader, onC
 	}
 	if len(matches) > 0 { // of an archive's rows, only those that these replace may go
 		older := "DELETE FROM ONLY " + f.Table.Quoted() + " t USING pg_temp.lockstep_rows s WHERE " + strings.Join(matches, " AND ")
-		if err := conn.Run(ctx, f.runAs(f.Table, older, "NULL")); err != nil {
-			return err
-		}
+		in.After = f.runAs(f.Table, older, "NULL") + ";"
 	}
 	insert := "INSERT INTO " + f.into() + " OVERRIDING SYSTEM VALUE SELECT " + strings.Join(values, ", ") + " FROM pg_temp.lockstep_rows" + onConflict
-	return conn.Run(ctx, f.runAs(f.Table, insert, "NULL")+"; DISCARD TEMP")
+	in.After += f.runAs(f.Table, insert, "NULL") + "; DISCARD TEMP"
+	return in
 }
 
 // reconcile repairs the rows that differ. It returns the tables in which too many do, emptied to be copied again.
@@ -286,7 +272,7 @@ func (l *load) reconcile(ctx context.Context, tables []*filling, also string) (a
 			return nil
 		case f.Table.Archive():
 			pipe := f.pipe
-			pipe.Text, pipe.Write = true, func(ctx context.Context, conn *pg.Conn, rows io.Reader) error { return f.insert(ctx, conn, rows, "") }
+			pipe.Intake = f.inserting("")
 			if err := pipe.Repair(ctx, l.conn, d, also); err != nil || !d.Incomplete {
 				return f.note(err)
 			}
