@@ -35,6 +35,8 @@ const (
 type variant struct {
 	verb    verb
 	rekeyed bool
+	// sweeps means that one pass through the index finds all the rows, which are then joined to those that were sent.
+	sweeps bool
 	// marked has a 1 for each field that is unchanged in some row, or for deleteByImage that can narrow the search.
 	marked string
 	// same has a 1 for each field that no row changes, where old rows are sent whole.
@@ -118,6 +120,9 @@ func (q *query) sql() string {
 	case moveRows:
 		return q.move(name, sent, new)
 	case deleteRows:
+		if q.sweeps {
+			return fmt.Sprintf("DELETE FROM ONLY %s t WHERE %s", name, q.amongSent())
+		}
 		return fmt.Sprintf("DELETE FROM ONLY %s t USING %s WHERE %s", name, sent, q.match())
 	case deleteByImage:
 		return q.deleteByImage(name, sent)
@@ -185,15 +190,32 @@ func (q *query) value(i int) string {
 func (q *query) match() string {
 	match := list(q.key, " AND ", func(i int) string {
 		f := q.fields[i]
-		if q.access == byBTree && f.ArrayID != 0 && i == q.leading {
+		if q.probes(i) && !q.sweeps {
 			return fmt.Sprintf("t.%s %s ANY (ARRAY[s.k%d])", f.quoted, f.equals, i)
 		}
 		return fmt.Sprintf("t.%s %s s.k%d", f.quoted, f.equals, i)
 	})
+	if q.sweeps {
+		match += " AND " + q.amongSent()
+	}
 	if q.shared != nil && q.verb != examineRows && len(q.values) > 0 {
 		match += " AND " + q.unchanged()
 	}
 	return match
+}
+
+// probes reports whether a B-tree starts with the field, and can be searched for an array of its values.
+func (t *table) probes(i int) bool {
+	return t.access == byBTree && t.fields[i].ArrayID != 0 && i == t.leading
+}
+
+// maySweep reports whether the key is one such field, and says all about which rows to change.
+func (t *table) maySweep() bool { return len(t.key) == 1 && t.probes(t.key[0]) && t.shared == nil }
+
+// amongSent is the condition that t's key is one of those that were sent.
+func (q *query) amongSent() string {
+	f := q.fields[q.leading]
+	return fmt.Sprintf("t.%s %s ANY (%s::%s[])", f.quoted, f.equals, q.arrays[q.leading], f.Base)
 }
 
 // move keeps the values of the target's own columns too. The sort holds the inserts back until every delete is done.

@@ -8,11 +8,16 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"lockstep/internal/change"
+	"lockstep/internal/pg"
 )
 
 const (
 	// rowsPerStatement is enough to hide a statement's own cost, and lets the server start while the rest is encoded.
 	rowsPerStatement = 2000
+	// bytesPerStatement lets the server reuse its memory. It gives larger amounts back to the system each time.
+	bytesPerStatement = 512 << 10
+	// sweepFrom is where setting up a hash join costs less than a search of the index for each row.
+	sweepFrom = 200
 	// copyFrom is where COPY, which writes whole pages at once, overtakes INSERT.
 	copyFrom = 50
 	// narrowUpTo is how many rows of a table with no key are still worth looking for by their values.
@@ -32,16 +37,17 @@ type writer struct {
 // write adds a table's net effect to the flight.
 func (w *writer) write(f *flight, t *table) {
 	deletes, updates, inserts := t.split()
-	scans := t.access == byScan && len(deletes)+len(updates) > 0
-	if scans { // one pass over the table, not one for each row
+	sweeps := t.maySweep() && len(updates) >= sweepFrom
+	scans := sweeps || t.access == byScan && len(deletes)+len(updates) > 0
+	if scans { // one pass over the table or its index, not one for each row
 		f.command("SET LOCAL enable_nestloop = off")
 	}
 	if t.key == nil {
 		w.send(f, t, variant{verb: deleteByImage, marked: w.narrowing(t, deletes)}, deletes, len(deletes))
 	} else {
-		w.send(f, t, variant{verb: deleteRows}, deletes, t.step(deletes))
+		w.send(f, t, variant{verb: deleteRows, sweeps: t.maySweep()}, deletes, t.step(deletes))
 	}
-	w.update(f, t, updates)
+	w.update(f, t, variant{verb: updateRows, sweeps: sweeps}, updates)
 	if scans {
 		f.command("SET LOCAL enable_nestloop = on")
 	}
@@ -52,16 +58,35 @@ func (t *table) step(effects []effect) int {
 	if t.access == byScan {
 		return len(effects)
 	}
-	return rowsPerStatement
+	return min(rowsPerStatement, rowsThatFit(effects))
+}
+
+// rowsThatFit returns how many of the effects come to bytesPerStatement, on average.
+func rowsThatFit(effects []effect) int {
+	size := 1
+	for _, e := range effects {
+		size += max(len(e.old), len(e.new))
+	}
+	return 1 + bytesPerStatement*len(effects)/size
 }
 
 func (w *writer) insert(f *flight, t *table, inserts []effect) {
-	if t.text || len(inserts) < copyFrom || len(t.writes) == 0 {
-		w.send(f, t, variant{verb: insertRows}, inserts, rowsPerStatement)
+	step := rowsThatFit(inserts)
+	if t.text || len(inserts) < min(copyFrom, step) || len(t.writes) == 0 {
+		w.send(f, t, variant{verb: insertRows}, inserts, min(step, rowsPerStatement))
 		return
 	}
+	if step > rowsPerStatement { // the server writes such rows out soon enough by itself
+		step = len(inserts)
+	}
+	for some := range slices.Chunk(inserts, step) {
+		w.copy(f, t, some)
+	}
+}
+
+func (w *writer) copy(f *flight, t *table, inserts []effect) {
 	f.execute(t.statement(f, variant{verb: copyRows}), len(inserts))
-	data := append(w.copyData[:0], "PGCOPY\n\xff\r\n\x00\x00\x00\x00\x00\x00\x00\x00\x00"...)
+	data := append(w.copyData[:0], pg.CopyHeader...)
 	for _, e := range inserts {
 		w.values = e.new.Values(w.values)
 		data = binary.BigEndian.AppendUint16(data, uint16(len(t.writes)))
@@ -73,18 +98,17 @@ func (w *writer) insert(f *flight, t *table, inserts []effect) {
 			data = data[:0]
 		}
 	}
-	f.copyData(append(data, 0xff, 0xff))
+	f.copyData(append(data, pg.CopyTrailer...))
 	f.copyDone()
 	if cap(data) <= keptBuffer {
 		w.copyData = data
 	}
 }
 
-func (w *writer) update(f *flight, t *table, updates []effect) {
+func (w *writer) update(f *flight, t *table, v variant, updates []effect) {
 	if len(updates) == 0 {
 		return
 	}
-	v := variant{verb: updateRows}
 	w.marked = append(w.marked[:0], bytes.Repeat([]byte{'0'}, len(t.fields))...)
 	for _, e := range updates {
 		v.rekeyed = v.rekeyed || e.rekeyed
