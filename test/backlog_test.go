@@ -2,8 +2,12 @@ package e2e
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/jackc/pgx/v5"
 )
 
 const bySQL = "reading a backlog by SQL"
@@ -99,4 +103,111 @@ func TestBacklogIsStreamedWhereWindowsCannotBeCapped(t *testing.T) {
 		t.Errorf("it used windows: %s", result)
 	}
 	p.SameRows()
+}
+
+const (
+	whileRead = "applying a large transaction while it is read"
+	readAgain = "will be read again"
+)
+
+func TestLargeTransactionIsAppliedWhileItIsRead(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.Source.SQL(`CREATE TABLE items (id int PRIMARY KEY, tag text); ALTER TABLE items ALTER tag SET STORAGE EXTERNAL;
+		INSERT INTO items SELECT g, 'old' FROM generate_series(1, 9000) g`)
+	p.Must("run", "--until", "caught-up")
+	large, small := p.Source.Connect(), p.Source.Connect()
+	do := func(conn *pgx.Conn, sql string) {
+		t.Helper()
+		_, err := conn.Exec(t.Context(), sql)
+		must(t, err)
+	}
+	catchUp := func(again bool) {
+		t.Helper()
+		if result := p.Must("run", "--until", "caught-up"); !result.Says(whileRead) || result.Says(readAgain) != again {
+			t.Errorf("want a large transaction that is read again: %t, got %s", again, result)
+		}
+		p.SameRows()
+	}
+
+	t.Log("others commit between its blocks, to rows that it writes later")
+	do(large, "BEGIN; UPDATE items SET tag = 'first' WHERE id <= 3000")
+	do(small, "UPDATE items SET tag = 'between' WHERE id > 3000; DELETE FROM items WHERE id = 4000")
+	do(large, "SAVEPOINT kept; UPDATE items SET tag = tag || '!' WHERE id <= 6000; INSERT INTO items VALUES (4000, 'back'); COMMIT")
+	catchUp(false)
+
+	t.Log("it rolls back rows that have been applied")
+	do(large, "BEGIN; UPDATE items SET tag = 'kept'; SAVEPOINT undone; DELETE FROM items; ROLLBACK TO undone; COMMIT")
+	catchUp(true)
+
+	t.Log("its insert is in the WAL before the delete that makes room for it commits")
+	do(large, "BEGIN; UPDATE items SET tag = 'busy' WHERE id > 5")
+	do(small, "BEGIN; DELETE FROM items WHERE id = 5")
+	inserted := make(chan error, 1)
+	go func() {
+		_, err := large.Exec(t.Context(), "INSERT INTO items VALUES (5, repeat('new', 100000)); COMMIT")
+		inserted <- err
+	}()
+	p.Source.Until(fmt.Sprintf("cardinality(pg_blocking_pids(%d)) > 0", large.PgConn().PID()))
+	do(small, "COMMIT")
+	must(t, <-inserted)
+	catchUp(true)
+
+	t.Log("a row at fault is blamed on its own transaction, and skipping that spares the others")
+	p.Target.SQL("SET lockstep.writer = on; DELETE FROM items WHERE id = 9000")
+	do(large, "BEGIN; UPDATE items SET tag = 'skipped' WHERE id <= 3000")
+	do(small, "UPDATE items SET tag = 'spared' WHERE id = 7000")
+	do(large, "UPDATE items SET tag = 'skipped' WHERE id > 7000; COMMIT")
+	says(t, p.Call("run", "--until", "caught-up"), 1, whileRead, "(id)=(9000)")
+	p.Must("skip", "--yes")
+	p.Must("run", "--until", "caught-up")
+	if tags := p.Target.SQL("SELECT string_agg(tag, ' ') FROM items WHERE tag IN ('skipped', 'spared')"); tags != "spared" {
+		t.Errorf("the target has the tags %.50q, want only spared", tags)
+	}
+}
+
+// The source writes one table at a time, so only a batch could run the target out of locks.
+func TestBacklogOverMoreTablesThanTheTargetCanLock(t *testing.T) {
+	t.Parallel()
+	target := NewServer(t, targetServer.Bin, map[string]string{"max_locks_per_transaction": "10", "max_connections": "30", "max_wal_senders": "0", "wal_level": "minimal"})
+	p := Between(t, NewDatabase(t, sourceServer), NewDatabase(t, target))
+	each := func(sql string) string {
+		return "DO $$ BEGIN FOR i IN 1..130 LOOP EXECUTE format($sql$" + sql + "$sql$, 't' || i); COMMIT; END LOOP; END $$"
+	}
+	p.Source.SQL(each("CREATE TABLE %s (id int PRIMARY KEY, n int)"))
+	p.Must("run", "--until", "caught-up")
+	catchUp := func(id string, limit int) {
+		t.Helper()
+		p.Source.SQL(each("INSERT INTO %s VALUES (" + id + ")"))
+		p.Must("run", "--until", "caught-up")
+		rows := p.Target.lines("SELECT format('SELECT xmin FROM public.%I WHERE id = " + id + "', tablename) FROM pg_tables WHERE schemaname = 'public' \\gexec")
+		tables := map[string]int{}
+		for _, transaction := range rows {
+			tables[transaction]++
+		}
+		if len(rows) != 130 || slices.Max(slices.Collect(maps.Values(tables))) > limit {
+			t.Errorf("the target's transactions wrote %v tables, want 130 in all and at most %d in each", tables, limit)
+		}
+	}
+	catchUp("1", 100)
+
+	t.Log("another session leaves room for only 150 locks")
+	_, err := p.Target.Connect().Exec(t.Context(), `DO $$ DECLARE n int := 0; BEGIN
+		BEGIN LOOP PERFORM pg_advisory_lock(7, n + 1); n := n + 1; END LOOP; EXCEPTION WHEN out_of_memory THEN NULL; END;
+		FOR i IN 1..150 LOOP PERFORM pg_advisory_unlock(7, i); END LOOP;
+	END $$`)
+	must(t, err)
+	catchUp("2", 99)
+}
+
+// A server holds up to 1,000 rows of one binary COPY in its memory.
+func TestLargeRowsAreCopiedAFewAtATime(t *testing.T) {
+	t.Parallel()
+	p := NewPipeline(t)
+	p.Source.SQL("CREATE TABLE files AS SELECT g AS id, repeat(md5(g::text), 32768) AS content FROM generate_series(1, 20) g")
+	p.Must("run", "--until", "caught-up")
+	p.SameRows()
+	if most := p.Target.Int("SELECT count(*) FROM files GROUP BY xmin::text, cmin::text ORDER BY 1 DESC LIMIT 1"); most > 3 {
+		t.Errorf("one COPY took %d rows of 1 MB, want at most 3", most)
+	}
 }

@@ -7,7 +7,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"lockstep/internal/change"
@@ -167,7 +169,7 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 	if err != nil || until != 0 && state.Position >= until {
 		return err
 	}
-	stream, err := p.Source.Stream(ctx, change.Request{From: state.Position, Until: until, Tables: state.Tables, Text: p.text})
+	stream, err := p.Source.Stream(ctx, change.Request{From: state.Position, Until: until, Tables: state.Tables, Text: p.text, Tentative: state.Tentative})
 	if err != nil {
 		return err
 	}
@@ -194,7 +196,7 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 			return errSchemaChange
 		}
 		if err == nil {
-			err = p.Sink.Apply(finishing, batch)
+			err = doubt(batch, p.Sink.Apply(finishing, batch))
 		}
 		if err != nil {
 			return err
@@ -224,4 +226,12 @@ func (p *Pipeline) apply(ctx context.Context, until change.LSN, enough func() bo
 		}
 	}
 	return context.Cause(ctx)
+}
+
+// doubt has a batch that failed come again if it held a tentative transaction, for that may have been the cause.
+func doubt(batch *change.Batch, err error) error {
+	if err != nil && slices.ContainsFunc(batch.Transactions, func(t change.Transaction) bool { return t.Tentative }) {
+		return fmt.Errorf("%w: %w", change.ErrAgain, err)
+	}
+	return err
 }

@@ -21,6 +21,10 @@ const maxStatements = 50_000
 
 // Apply implements change.Sink.
 func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
+	return s.outOfLocks(s.applyWithinLocks(ctx, batch))
+}
+
+func (s *Sink) apply(ctx context.Context, batch *change.Batch) error {
 	if err := s.indexer.check(ctx); err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -64,6 +65,7 @@ type Sink struct {
 	tables  map[*change.Layout]*table
 	flight  flight
 	haste   haste
+	locks   locks
 	folder  folder
 	writer  writer
 	indexer indexer
@@ -157,11 +159,12 @@ func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
 	var position string
 	var skips []skip
 	var builds []build
+	var tablesAtOnce int
 	err = s.conn.QueryRow(ctx, `SELECT lsn::text, copied, adopt, ARRAY(SELECT command FROM lockstep.history WHERE pipeline = $1),
 			(SELECT jsonb_agg(jsonb_build_object('commit', CASE WHEN command = 0 THEN lsn END, 'command', command)) FROM lockstep.skipped WHERE pipeline = $1),
-			(SELECT jsonb_agg(p ORDER BY command) FROM lockstep.pending_index p WHERE pipeline = $1)
+			(SELECT jsonb_agg(p ORDER BY command) FROM lockstep.pending_index p WHERE pipeline = $1), `+tablesAtOnceSQL+`
 		FROM lockstep.follower JOIN lockstep.position USING (pipeline) WHERE pipeline = $1`, s.ID).
-		Scan(&position, &s.copied, &s.adopt, &state.Commands, &skips, &builds)
+		Scan(&position, &s.copied, &s.adopt, &state.Commands, &skips, &builds, &tablesAtOnce)
 	if err != nil {
 		return state, err
 	}
@@ -183,12 +186,14 @@ func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
 		s.skipped[skip] = true
 	}
 	s.examined, s.peer.outbox, s.peer.unfinished = map[*change.Table]bool{}, nil, false
+	s.locks = locks{tables: map[*change.Layout]bool{}, limit: cmp.Or(s.locks.limit, tablesAtOnce)}
 	s.countUnready()
 	if err := s.share(ctx); err != nil {
 		return state, err
 	}
 	s.indexer.resume(s, builds)
 	state.Position, state.Tables = s.position, store.TablesOf(members)
+	state.Tentative = len(s.skipped) == 0 && !s.Conflicts.SharesAny()
 	return state, nil
 }
 
@@ -285,6 +290,7 @@ func (s *Sink) commit(ctx context.Context, durably bool) error {
 		s.lastWrite.Store(uint64(s.position))
 	}
 	s.stored, s.writing = s.position, 0
+	s.locks.release()
 	if err := s.share(ctx); err != nil {
 		return err
 	}
@@ -297,7 +303,7 @@ func be64(value uint64) []byte { return binary.BigEndian.AppendUint64(nil, value
 // Flush implements change.Sink.
 func (s *Sink) Flush(ctx context.Context) (change.LSN, error) {
 	if err := s.settle(ctx); err != nil {
-		return 0, err
+		return 0, s.outOfLocks(err)
 	}
 	if s.durable != s.position {
 		if err := s.commit(ctx, true); err != nil {

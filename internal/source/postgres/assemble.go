@@ -52,27 +52,45 @@ func (s *stream) handle(ctx context.Context, data []byte) (err error) {
 			s.current.Origin, s.current.OriginLSN = string(m.prefix), m.end
 			s.batch.Transactions[len(s.batch.Transactions)-1] = s.current
 		}
-	case tagStreamStart:
-		if s.inProgress[m.xid] == nil {
+	case tagStreamStart, tagStreamStop, tagStreamAbort, tagStreamCommit:
+		err = s.large(ctx)
+	}
+	if s.altered && s.span != nil {
+		return abandon("the schema changes meanwhile")
+	}
+	return err
+}
+
+// large handles the messages around the blocks of a transaction that arrives before its commit.
+func (s *stream) large(ctx context.Context) (err error) {
+	m := &s.message
+	if m.tag == tagStreamStop {
+		s.filling = nil
+		return nil
+	}
+	file := s.inProgress[m.xid]
+	if m.tag == tagStreamStart && file == nil {
+		s.beginSpan(ctx, m.xid)
+	}
+	switch {
+	case s.spans(m.xid):
+		return s.goOnWithSpan()
+	case m.tag == tagStreamStart:
+		if file == nil {
 			s.inProgress[m.xid], err = newScratch(m.xid)
 		}
 		s.filling = s.inProgress[m.xid]
-	case tagStreamStop:
-		s.filling = nil
-	case tagStreamAbort:
-		if file := s.inProgress[m.xid]; file != nil && m.subXID != m.xid {
-			return file.abort(m.subXID)
-		}
-		s.inProgress[m.xid].close()
+	case m.tag == tagStreamAbort && file != nil && m.subXID != m.xid:
+		return file.abort(m.subXID)
+	case m.tag == tagStreamAbort:
+		file.close()
 		delete(s.inProgress, m.xid)
-	case tagStreamCommit:
-		file := s.inProgress[m.xid]
-		if file == nil {
-			return fmt.Errorf("the source committed transaction %d without having sent it", m.xid)
-		}
+	case file == nil:
+		return fmt.Errorf("the source committed transaction %d without having sent it", m.xid)
+	default:
 		if s.begin(); s.open {
 			delete(s.inProgress, m.xid)
-			err = s.replay(file, m.end)
+			return s.replay(file, m.end)
 		}
 	}
 	return err
@@ -86,6 +104,10 @@ func (s *stream) replay(file *scratch, end change.LSN) error {
 
 func (s *stream) begin() {
 	m := &s.message
+	if s.span != nil {
+		s.open = true
+		return
+	}
 	if s.request.Until != 0 && m.commit >= s.request.Until {
 		s.position = s.request.Until
 		return
@@ -98,7 +120,10 @@ func (s *stream) begin() {
 func (s *stream) repeated() bool { return s.current.Commit < s.request.From }
 
 func (s *stream) commit(end change.LSN) {
-	s.open, s.batch.AsOf = false, s.current.Time
+	if s.open = false; s.span != nil {
+		return
+	}
+	s.batch.AsOf = s.current.Time
 	s.batch.Transactions[len(s.batch.Transactions)-1].End = end
 	s.advance(end)
 	s.early.close()
@@ -141,9 +166,12 @@ func (s *stream) row(data []byte) (err error) {
 		return fmt.Errorf("the source sent a row that does not fit its description of table %d", m.relation)
 	}
 	if r.layout != nil || s.layout(m.relation) != nil {
+		if s.span != nil {
+			err = s.span.note(m, len(data))
+		}
 		s.add(change.Change{Op: change.Op(m.tag), Layout: r.layout, Old: m.old, New: m.new})
 		s.sealed = s.sealed || s.bytes >= 2*batchBytes || len(s.batch.Changes) >= 2*batchChanges
-		return nil
+		return err
 	}
 	switch {
 	case m.tag != byte(change.Insert) || s.repeated() || s.source.guest():

@@ -34,10 +34,11 @@ func (c *canary) check(ctx context.Context) error {
 	return nil
 }
 
-func (c *canary) readSlot(ctx context.Context, source *Source) (*Slot, error) {
+// use lends the session out.
+func (c *canary) use(work func(*pg.Conn) error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return source.ReadSlot(ctx, c.conn)
+	return work(c.conn)
 }
 
 // watch hangs the wire up when a check fails, and ends with it.

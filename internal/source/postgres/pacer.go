@@ -19,6 +19,7 @@ const (
 	behindAfter  = 10 * pause
 	longAfter    = 2000 // messages in one transaction
 	largeMessage = 2048 // bytes, on average: these are cheap enough to send one by one
+	smallMessage = 1024 // and these are worth reading by SQL
 )
 
 // pacer turns the pauses on and off by what the stream carries.
@@ -29,7 +30,7 @@ type pacer struct {
 	messages int // since the last transaction began
 
 	// A sample runs from a commit to the first one that is longAfter messages later.
-	sampled               int
+	sampled, sampledBytes int
 	sampleLSN, sampleTime int64
 	// backlogRate is the bytes a second at which the source wrote the WAL that is being read, while that is a backlog of
 	// transactions of small messages. Otherwise it is zero.
@@ -39,7 +40,7 @@ type pacer struct {
 // observe takes the body of a frame of WAL data.
 func (p *pacer) observe(body []byte) {
 	message := body[walDataHeader:]
-	p.size += (len(message) - p.size) / 16
+	p.size, p.sampledBytes = p.size+(len(message)-p.size)/16, p.sampledBytes+len(message)
 	if p.messages++; message[0] == tagBegin && len(message) >= 17 { // both times are by the server's clock
 		sent, committed := binary.BigEndian.Uint64(body[17:]), binary.BigEndian.Uint64(message[9:])
 		p.behind = int64(sent-committed) > behindAfter.Microseconds()
@@ -55,12 +56,12 @@ func (p *pacer) observe(body []byte) {
 
 func (p *pacer) sample(lsn, microseconds int64) {
 	switch p.sampled += p.messages; {
-	case !p.behind || p.size >= largeMessage || p.sampleLSN == 0:
+	case !p.behind || p.sampleLSN == 0 || p.sampledBytes > smallMessage*max(p.sampled, longAfter):
 		p.backlogRate.Store(0)
 	case p.sampled > longAfter:
 		p.backlogRate.Store(1 + (lsn-p.sampleLSN)*1e6/max(microseconds-p.sampleTime, 1))
 	default:
 		return
 	}
-	p.sampled, p.sampleLSN, p.sampleTime = 0, lsn, microseconds
+	p.sampled, p.sampledBytes, p.sampleLSN, p.sampleTime = 0, 0, lsn, microseconds
 }

@@ -51,6 +51,9 @@ func (q *queue) take() (frames, error) {
 	return run, nil
 }
 
+// arrivals is signalled when take has something new.
+func (q *queue) arrivals() <-chan struct{} { return q.arrived }
+
 // end keeps the first error that it is given, for take to return after the last run.
 func (q *queue) end(err error) {
 	q.mu.Lock()

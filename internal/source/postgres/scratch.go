@@ -56,14 +56,19 @@ func scratchError(err error) error {
 // before compares transaction IDs, which wrap around.
 func before(a, b uint32) bool { return int32(a-b) < 0 }
 
+func newer(a, b uint32) uint32 {
+	if before(a, b) {
+		return b
+	}
+	return a
+}
+
 func (s *scratch) add(tag byte, message []byte) error {
 	if tag == frameStreamed {
 		if s.size-s.landmarks[len(s.landmarks)-1].offset >= blockSize {
 			s.landmarks = append(s.landmarks, landmark{s.size, s.newest})
 		}
-		if xid := binary.BigEndian.Uint32(message[1:]); before(s.newest, xid) {
-			s.newest = xid
-		}
+		s.newest = newer(s.newest, binary.BigEndian.Uint32(message[1:]))
 	}
 	s.size += int64(frameHeader + len(message))
 	return scratchError(writeFrame(s.writer, tag, message))
@@ -94,9 +99,7 @@ func (s *scratch) abort(xid uint32) error {
 				_, err := s.file.Seek(offset, io.SeekStart)
 				return scratchError(err)
 			}
-			if before(s.newest, owner) {
-				s.newest = owner
-			}
+			s.newest = newer(s.newest, owner)
 			offset += int64(frameHeader + len(message))
 		}
 	}

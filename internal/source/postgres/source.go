@@ -29,7 +29,8 @@ type Source struct {
 	// EchoKey is set in a pipeline that goes both ways; see noticeEcho.
 	EchoKey string
 
-	started change.LSN // where the slot that Restart made begins
+	started       change.LSN // where the slot that Restart made begins
+	noSpansBefore change.LSN // the end of a backlog in which one has failed
 }
 
 // Publication is the name of the pipeline's publication.

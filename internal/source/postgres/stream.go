@@ -22,20 +22,24 @@ const (
 	weighEvery = 10 * time.Second
 )
 
+// feed is the slot's end of a stream: a wire, or windows.
+type feed interface {
+	take() (frames, error)
+	arrivals() <-chan struct{}
+	acknowledge(change.LSN)
+	close()
+}
+
 // stream turns messages into batches. All of its work happens inside Next.
 type stream struct {
 	source  *Source
 	request change.Request
-	// The queue is the wire's if there is one, or else the windows', or nil between the two.
-	wire    *wire
-	windows *windows
-	queue   *queue
+	feed    feed      // nil while the spool is read
 	weighed time.Time // when windows were last considered
-	awaited bool      // the last batch was
 	release func()    // the spool, once the stream has caught up with it
-	// inputs are read before the queue, last first: the spool, and what scratch files have held back.
+	// inputs are read before the feed, last first: the spool, and what scratch files have held back.
 	inputs []*input
-	run    frames // from the queue
+	run    frames // from the feed
 	text   bool   // values are arriving as text
 	timer  *time.Timer
 
@@ -47,6 +51,9 @@ type stream struct {
 
 	inProgress map[uint32]*scratch // large transactions that have yet to commit
 	filling    *scratch            // the one whose messages are arriving
+	blockAt    change.LSN          // where the last block of one began
+	span       *span
+	spanned    spanned // zero once the sink has made the last span durable
 	// early holds this transaction's rows for unknown tables. CREATE TABLE AS sends its rows before its DDL.
 	early       *scratch
 	earlyTables map[uint32]bool
@@ -54,13 +61,15 @@ type stream struct {
 	message  message
 	lsn      change.LSN // of the message, and when it was sent: only for Events
 	sentAt   time.Time
-	open     bool // inside a transaction
+	open     bool // inside a transaction, or a block of a span
 	altered  bool // which has changed the schema
 	current  change.Transaction
 	position change.LSN
 	batch    change.Batch
 	bytes    int
 	sealed   bool
+	// What the last batch was. After one with more to come, the sink may be holding back until it gets another.
+	awaited, more bool
 }
 
 type input struct {
@@ -113,60 +122,69 @@ func (s *stream) connect(ctx context.Context) error {
 		s.inputs = append(s.inputs, spooled)
 		return nil
 	}
-	if s.wire, err = s.source.dial(ctx, s.position, s.text, !s.request.Events); err == nil { // a scratch file keeps no positions
-		s.queue = s.wire.queue
+	w, err := s.source.dial(ctx, s.position, s.text, !s.request.Events) // a scratch file keeps no positions
+	if err == nil {
+		s.feed = w
 	}
 	return err
 }
 
 // weighWindows leaves the wire for windows, if it is between transactions in a backlog that they would read faster.
 func (s *stream) weighWindows(ctx context.Context) {
-	if s.wire == nil || s.wire.pacer.backlogRate.Load() == 0 || s.open || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
+	w, streaming := s.feed.(*wire)
+	if !streaming || w.pacer.backlogRate.Load() == 0 || s.partial() || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
 		return
 	}
 	s.weighed = time.Now()
-	slot, err := s.wire.canary.readSlot(ctx, s.source)
-	if err != nil || slot == nil || !slot.worthWindows(s.position, s.wire.pacer.backlogRate.Load()) {
+	var slot *Slot
+	err := w.canary.use(func(conn *pg.Conn) (err error) {
+		slot, err = s.source.ReadSlot(ctx, conn)
+		return err
+	})
+	if err != nil || slot == nil || !slot.worthWindows(s.position, w.pacer.backlogRate.Load()) {
 		return
 	}
-	if s.windows, err = s.source.openWindows(ctx, s.position, s.text); err != nil {
-		return // the wire will do
+	if windows, err := s.source.openWindows(ctx, s.position, s.text); err == nil { // or else the wire will do
+		w.close()
+		s.feed, s.run = windows, nil
 	}
-	s.wire.close()
-	s.wire, s.queue, s.run = nil, s.windows.queue, nil
 }
 
-// leaveWindows goes back to the wire, once the sink has had all that they brought.
-func (s *stream) leaveWindows(cause error) error {
-	if s.open {
-		return fmt.Errorf("%w: %w", cause, pg.ErrRetry)
+// leaveWindows is the step that goes back to the wire, once the sink has had all that they brought.
+func (s *stream) leaveWindows(ctx context.Context) (bool, error) {
+	switch {
+	case s.open:
+		return false, fmt.Errorf("%w: %w", errWindowsEnd, pg.ErrRetry)
+	case s.awaited || s.batch.Awaited: // that may have been all that was wanted, and the wire is slow to open
+		return false, nil
+	case s.more || len(s.batch.Transactions) > 0:
+		s.sealed = true
+		return true, nil
 	}
-	if s.sealed = true; len(s.batch.Transactions) == 0 {
-		s.windows.close()
-		if s.weighed = time.Now(); s.windows.failure != nil {
-			s.weighed = s.weighed.Add(time.Hour) // a window that was too large would be so again
-		}
-		s.queue = nil
+	windows := s.feed.(*windows)
+	windows.close()
+	if s.feed, s.weighed = nil, time.Now(); windows.failure != nil {
+		s.weighed = s.weighed.Add(time.Hour) // a window that was too large would be so again
 	}
-	return nil
+	return true, s.connect(ctx)
 }
 
 func (s *stream) Acknowledge(position change.LSN) {
-	if s.wire != nil {
-		s.wire.acknowledge(position)
+	if s.feed != nil {
+		s.feed.acknowledge(position)
 	}
-	if s.windows != nil {
-		s.windows.acknowledge(position)
+	if position > s.spanned.from {
+		s.spanned = spanned{}
 	}
 	s.source.Spool.discard(position)
 }
 
 func (s *stream) Close() {
-	if s.wire != nil {
-		s.wire.close()
+	if s.feed != nil {
+		s.feed.close()
 	}
-	if s.windows != nil && s.wire == nil {
-		s.windows.close()
+	if s.spanned.backlog != 0 {
+		s.source.noSpansBefore = s.spanned.backlog
 	}
 	for _, in := range s.inputs {
 		in.close()
@@ -182,11 +200,10 @@ func (s *stream) Close() {
 }
 
 func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
-	owed := s.batch.More // the sink may be holding that one back
-	s.awaited = s.batch.Awaited
+	s.awaited, s.more = s.batch.Awaited, s.batch.More
 	clear(s.batch.Changes) // they keep their blocks alive
 	s.batch = change.Batch{Changes: s.batch.Changes[:0], Transactions: s.batch.Transactions[:0], Text: s.text}
-	if s.open {
+	if s.partial() {
 		s.batch.Transactions = append(s.batch.Transactions, s.current)
 	}
 	s.bytes, s.sealed = 0, false
@@ -200,25 +217,27 @@ func (s *stream) Next(ctx context.Context) (*change.Batch, error) {
 		if more {
 			continue
 		}
-		if !s.open && (len(s.batch.Changes) > 0 || s.batch.Awaited || owed) {
+		if !s.partial() && (len(s.batch.Changes) > 0 || s.batch.Awaited || s.more) {
 			break
 		}
 		select {
-		case <-s.queue.arrived:
+		case <-s.feed.arrivals():
 		case <-s.timer.C:
 			s.sealed = true
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
-	if s.wire != nil && s.wire.canary.standby {
-		if err := s.wire.canary.check(ctx); err != nil {
+	if w, streaming := s.feed.(*wire); streaming && w.canary.standby {
+		if err := w.canary.check(ctx); err != nil {
 			return nil, err
 		}
 	}
-	s.batch.End, s.batch.Partial, s.batch.More = s.position, s.open, s.full()
+	s.batch.End, s.batch.Partial, s.batch.More = s.position, s.partial(), s.full()
 	return &s.batch, nil
 }
+
+func (s *stream) partial() bool { return s.open || s.span != nil }
 
 func (s *stream) full() bool { return s.bytes >= batchBytes || len(s.batch.Changes) >= batchChanges }
 
@@ -236,16 +255,13 @@ func (s *stream) step(ctx context.Context) (bool, error) {
 	if len(s.inputs) > 0 {
 		return true, s.stepInput(ctx, s.inputs[len(s.inputs)-1])
 	}
-	if s.queue == nil {
+	if s.feed == nil {
 		return true, s.connect(ctx)
 	}
 	if len(s.run) == 0 {
 		var err error
-		if s.run, err = s.queue.take(); errors.Is(err, errWindowsEnd) {
-			if s.awaited && !s.open { // that may have been all that was wanted, and the wire is slow to open
-				return false, nil
-			}
-			return true, s.leaveWindows(err)
+		if s.run, err = s.feed.take(); errors.Is(err, errWindowsEnd) {
+			return s.leaveWindows(ctx)
 		} else if s.run == nil {
 			return false, err
 		}
@@ -278,14 +294,13 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	case tag == framePlain:
 		return s.handle(ctx, body)
 	case tag == frameStreamed && len(body) >= streamedHeader:
-		body[4] = body[0] // over the subtransaction's ID
-		return s.handle(ctx, body[4:])
+		return s.handle(ctx, unstreamed(body))
 	case tag != copyData && tag != frameStreamed:
 		return endOf(tag, body)
 	case len(body) == keepaliveSize && body[0] == keepalive:
 		// A server that is shutting down asks for replies until all that it has sent is acknowledged.
 		s.batch.Awaited = s.batch.Awaited || body[keepaliveSize-1] != 0
-		if !s.open { // every transaction that committed before this position has been sent
+		if !s.partial() { // every transaction that committed before this position has been sent
 			s.advance(change.LSN(binary.BigEndian.Uint64(body[1:])))
 			if sent := int64(binary.BigEndian.Uint64(body[9:])); len(s.batch.Transactions) == 0 && sent != 0 {
 				s.batch.AsOf = timeOf(sent)
@@ -298,15 +313,31 @@ func (s *stream) frame(ctx context.Context, tag byte, body []byte) error {
 	if s.request.Events {
 		s.lsn, s.sentAt = change.LSN(binary.BigEndian.Uint64(body[1:])), timeOf(int64(binary.BigEndian.Uint64(body[17:])))
 	}
+	if body[walDataHeader] == tagStreamStart {
+		s.blockAt = change.LSN(binary.BigEndian.Uint64(body[1:]))
+	}
 	body = body[walDataHeader:]
+	spanning := s.span != nil && s.span.sending
 	switch {
-	case s.filling == nil || body[0] == tagStreamStop:
+	case spanning && body[0] == tagStreamStop:
+		s.open, s.span.sending = false, false
+		return nil
+	case s.filling == nil && !spanning, body[0] == tagStreamStop:
 		return s.handle(ctx, body)
 	case body[0] == tagOrigin:
 		return nil
 	case len(body) < streamedHeader:
 		return fmt.Errorf("the source sent a malformed %q message of %d bytes", body[0], len(body))
+	case spanning:
+		s.span.newest = newer(s.span.newest, binary.BigEndian.Uint32(body[1:]))
+		return s.handle(ctx, unstreamed(body))
 	default:
 		return s.filling.add(frameStreamed, body)
 	}
+}
+
+// unstreamed takes the subtransaction's ID out of a message, in place.
+func unstreamed(message []byte) []byte {
+	message[4] = message[0]
+	return message[4:]
 }

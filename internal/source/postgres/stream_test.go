@@ -12,6 +12,11 @@ import (
 	"lockstep/internal/pg"
 )
 
+type recording struct{ *queue }
+
+func (recording) acknowledge(change.LSN) {}
+func (recording) close()                 {}
+
 // hear passes bytes through a stream as if a server had sent them, and returns the changes and the error at the end.
 func hear(t *testing.T, data []byte) (string, error) {
 	notes := &change.Table{ID: notesID, Columns: []change.Column{{Name: "id", TypeID: 25, Modifier: -1}, {Name: "body", TypeID: 25, Modifier: -1}}}
@@ -22,7 +27,7 @@ func hear(t *testing.T, data []byte) (string, error) {
 		t.Fatal(err)
 	}
 	s := (&Source{DB: nowhere}).newStream(change.Request{Tables: []*change.Table{notes}})
-	s.records, s.queue, s.run = true, &queue{err: end}, run
+	s.records, s.feed, s.run = true, recording{&queue{err: end}}, run
 	defer s.Close()
 	for err == nil {
 		_, err = s.step(t.Context())
