@@ -24,6 +24,12 @@ func (b Bytes) String() string {
 
 var sizeSyntax = regexp.MustCompile(`^(\d+(?:\.\d+)?) *(?:b|([kmgtp])(?:i?b)?)?$`)
 
+// ParseBytes reads a size in a target's URL.
+func ParseBytes(text string) (size Bytes, err error) {
+	err = size.parse(text)
+	return size, err
+}
+
 func (b *Bytes) parse(text string) error {
 	parts := sizeSyntax.FindStringSubmatch(strings.ToLower(strings.TrimSpace(text)))
 	if parts == nil {

@@ -17,6 +17,11 @@ const ends = "source: postgres://app:hunter2@old/shop\ntarget: postgres://new/sh
 // load reads a file with the given content under the given flags.
 func load(t *testing.T, content string, args ...string) (Config, error) {
 	t.Helper()
+	return Load(flagsWith(t, content, args...))
+}
+
+func flagsWith(t *testing.T, content string, args ...string) *pflag.FlagSet {
+	t.Helper()
 	path := filepath.Join(t.TempDir(), "lockstep.yaml")
 	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
 		t.Fatal(err)
@@ -29,7 +34,7 @@ func load(t *testing.T, content string, args ...string) (Config, error) {
 	if err := flags.Parse(append(args, "-c", path)); err != nil {
 		t.Fatal(err)
 	}
-	return Load(flags)
+	return flags
 }
 
 // emptied is what a file that has a selection says of the lists that it does not name.
@@ -40,10 +45,10 @@ func TestPrecedence(t *testing.T) {
 	t.Setenv("LOCKSTEP_WORKERS", "6")
 	t.Setenv("LOCKSTEP_COPY_RATE", "2MB")
 	got, err := load(t, ends+"workers: 5\ncopy_rate: 1MB\nwal_budget: 1GB\ntable: [a, b]\n",
-		"--workers=7", "--table=c,d", `--table="E"`)
+		"--workers=7", `--table="c,d"`, `--table="E"`)
 	want := Config{
 		Source: "postgres://app:hunter2@old/shop", Target: "postgres://new/shop", Name: "default",
-		Selection: emptied.Edited(Selection{Tables: []string{"c,d", `"E"`}}),
+		Selection: emptied.Edited(Selection{Tables: []string{`"c,d"`, `"E"`}}),
 		Workers:   7, CopyRate: 2 << 20, WALBudget: 1 << 30, MaxPause: 10 * time.Second, SpoolLimit: 100 << 30,
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
@@ -110,6 +115,15 @@ func TestErrorsSayWhereButHidePasswords(t *testing.T) {
 		{file: `source: "postgres://a:hunter2@b`, want: "lockstep.yaml:1: not valid YAML"},
 		{file: "source:postgres://a:hunter2@b", want: "a space after the colon"},
 		{file: ends, flag: "--workers=postgres://a:hunter2@b", want: "--workers: must be"},
+		{file: ends + "exclude_table: a, b", want: "lockstep.yaml:3: exclude_table: the pattern has a comma"},
+		{file: ends + "exclude_table: [“a”]", want: "a curly quote"},
+		{file: ends + "table:\n\t- a", want: "indent with spaces"},
+		{file: "source:\u00a0a\ntarget: b", want: "no-break spaces"},
+		{file: "source: host=a\u00a0password=hunter2", want: "lockstep.yaml:1: source: has a no-break space"},
+		{file: ends + "mask_key: ${KEY}", want: "not expanded in this file; take the key out and set LOCKSTEP_MASK_KEY"},
+		{file: ends + "token: $TOKEN", want: "set LOCKSTEP_TOKEN"},
+		{file: ends + "pipelines: []", want: "only lockstep serve"},
+		{file: ends + "both_ways: maybe", want: "true or false"},
 		{file: ends, flag: "--max-pause=10", want: "with a unit"},
 		{file: ends, flag: "--name=a b", want: "--name: must be"},
 	} {

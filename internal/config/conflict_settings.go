@@ -4,7 +4,6 @@ import (
 	"errors"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -18,20 +17,13 @@ var conflictSettings = []setting{
 	{
 		name: "both-ways", toggle: true,
 		usage: "keep two writable databases in step",
-		set:   func(c *Config, text string) error { return parseSwitch(&c.Conflicts.BothWays, text) },
+		set:   func(c *Config, text string) error { return setToggle(&c.Conflicts.BothWays, text) },
 	},
 	{
 		name: "interleave-sequences", toggle: true,
 		usage: "alter each sequence so that the two ends never draw the same value",
-		set:   func(c *Config, text string) error { return parseSwitch(&c.Conflicts.Interleave, text) },
+		set:   func(c *Config, text string) error { return setToggle(&c.Conflicts.Interleave, text) },
 	},
-}
-
-func parseSwitch(on *bool, text string) (err error) {
-	if *on, err = strconv.ParseBool(text); err != nil {
-		return errors.New("must be true or false")
-	}
-	return nil
 }
 
 const identifier = `(?:"(?:[^"]|"")+"|[\pL_][\pL\pN_$]*)`

@@ -17,37 +17,46 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// A yamlFile is the path of a file of settings. Its methods walk the syntax
-// tree, which keeps each value's line and its exact spelling.
+// A yamlFile is the path of a file of settings, or empty for none. Its methods walk
+// the syntax tree, which keeps each value's line and its exact spelling.
 type yamlFile string
 
-// readFile returns what the file gives for each setting, by the setting's name.
-func readFile(path string) (map[string][]input, error) {
-	if path == "" {
-		return nil, nil
-	}
-	file := yamlFile(path)
-	entries, err := file.entries()
-	if err != nil {
-		return nil, err
-	}
-	given, err := file.given(entries)
-	if err != nil {
-		return nil, err
-	}
-	// A file that has a part of a selection has all of it, so deleting a line is an edit too.
-	if slices.ContainsFunc(settings, func(s setting) bool { _, named := given[s.name]; return named && s.selects }) {
-		for _, s := range settings {
-			if s.selects && len(given[s.name]) == 0 {
-				given[s.name] = []input{{where: path}}
-			}
-		}
-	}
-	return given, nil
+// A listedPipeline is an item under the key "pipelines".
+type listedPipeline struct {
+	layer
+	where string
 }
 
-func (f yamlFile) given(entries []*ast.MappingValueNode) (map[string][]input, error) {
-	given := map[string][]input{}
+// pipelines returns the file's top-level settings, and the pipelines that it lists.
+func (f yamlFile) pipelines() (shared layer, listed []listedPipeline, err error) {
+	entries, err := f.entries()
+	if err != nil {
+		return nil, nil, err
+	}
+	if i := slices.IndexFunc(entries, func(e *ast.MappingValueNode) bool { return e.Key.GetToken().Value == pipelinesKey }); i >= 0 {
+		list, ok := entries[i].Value.(*ast.SequenceNode)
+		if !ok {
+			return nil, nil, fmt.Errorf("%s: pipelines must be a list", f.at(entries[i].Key))
+		}
+		for _, item := range list.Values {
+			mapping, ok := item.(*ast.MappingNode)
+			if !ok {
+				return nil, nil, fmt.Errorf("%s: a pipeline must be lines of \"key: value\"", f.at(item))
+			}
+			own, err := f.given(mapping.Values)
+			if err != nil {
+				return nil, nil, err
+			}
+			listed = append(listed, listedPipeline{own, f.at(item)})
+		}
+		entries = slices.Delete(entries, i, i+1)
+	}
+	shared, err = f.given(entries)
+	return shared, listed, err
+}
+
+func (f yamlFile) given(entries []*ast.MappingValueNode) (layer, error) {
+	given := layer{}
 	for _, entry := range entries {
 		key := entry.Key.GetToken().Value
 		s, err := settingForKey(key)
@@ -66,9 +75,12 @@ func (f yamlFile) given(entries []*ast.MappingValueNode) (map[string][]input, er
 
 // entries returns the top-level keys with their values.
 func (f yamlFile) entries() ([]*ast.MappingValueNode, error) {
+	if f == "" {
+		return nil, nil
+	}
 	data, err := os.ReadFile(string(f))
 	if err != nil {
-		return nil, fmt.Errorf("read settings: %w", err)
+		return nil, fmt.Errorf("cannot read the settings that -c or %s names: %w", configVariable, err)
 	}
 	data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil || !utf8.Valid(data) || strings.ContainsRune(string(data), 0) {
@@ -77,7 +89,7 @@ func (f yamlFile) entries() ([]*ast.MappingValueNode, error) {
 	text := strings.ReplaceAll(string(data), "\r\n", "\n")
 	tree, err := parser.ParseBytes([]byte(text), 0, parser.AllowDuplicateMapKey())
 	if err != nil {
-		return nil, f.syntaxError(err)
+		return nil, f.syntaxError(err, text)
 	}
 	var entries []*ast.MappingValueNode
 	for _, document := range tree.Docs {
@@ -96,14 +108,22 @@ func (f yamlFile) entries() ([]*ast.MappingValueNode, error) {
 var quotedText = regexp.MustCompile(`\s*".*"`)
 
 // syntaxError drops the parser's excerpt of the file, which may show a password.
-func (f yamlFile) syntaxError(err error) error {
+func (f yamlFile) syntaxError(err error, text string) error {
 	var syntax yaml.Error
 	if !errors.As(err, &syntax) || syntax.GetToken() == nil {
 		return fmt.Errorf("%s: not valid YAML", f)
 	}
-	return fmt.Errorf("%s:%d: not valid YAML: %s", f, syntax.GetToken().Position.Line,
-		quotedText.ReplaceAllString(syntax.GetMessage(), ""))
+	cause := quotedText.ReplaceAllString(syntax.GetMessage(), "")
+	if strings.Contains(cause, "'\t'") {
+		cause = "indent with spaces, not tabs"
+	} else if strings.ContainsRune(text, '\u00a0') {
+		cause += "; the file has no-break spaces, so type plain ones in their place"
+	}
+	return fmt.Errorf("%s:%d: not valid YAML: %s", f, syntax.GetToken().Position.Line, cause)
 }
+
+// placeholder is how other tools' files refer to a variable. Taken as it is, one would make a key that anyone can guess.
+var placeholder = regexp.MustCompile(`\$\{\w+(:?[-?][^}]*)?\}|^\$[A-Z_]+$`)
 
 // inputs reads one key's value: a scalar or, for a list, also a sequence of
 // scalars or a mapping, whose entries count as "key=value".
@@ -113,6 +133,9 @@ func (f yamlFile) inputs(s setting, key string, value ast.Node) ([]input, error)
 	case *ast.NullNode:
 		return nil, nil
 	case *ast.SequenceNode:
+		if s.selects && len(value.Values) == 0 {
+			return []input{{where: f.at(value) + ": " + key}}, nil
+		}
 		if s.list {
 			items = value.Values
 		}
@@ -134,6 +157,9 @@ func (f yamlFile) inputs(s setting, key string, value ast.Node) ([]input, error)
 		if !ok {
 			return nil, fmt.Errorf("%s: %s: expected a single value; put it in single quotes if it starts with a symbol or holds \": \"",
 				f.at(item), key)
+		}
+		if s.secret && placeholder.MatchString(text) {
+			return nil, fmt.Errorf("%s: %s: variables are not expanded in this file; take the key out and set %s", f.at(item), key, s.variable())
 		}
 		inputs = append(inputs, input{text, f.at(item) + ": " + key})
 	}

@@ -1,13 +1,18 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/spf13/pflag"
 )
 
-const configFlag = "config"
+const (
+	configFlag     = "config"
+	configVariable = "LOCKSTEP_CONFIG"
+)
 
 // AddFlags registers the flags of the named settings, such as "source" and
 // "exclude-table". The name "config" registers -c and --config.
@@ -18,7 +23,7 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 		i := slices.IndexFunc(settings, func(s setting) bool { return s.name == name })
 		switch {
 		case name == configFlag:
-			flags.StringP(configFlag, "c", "", "read settings from the YAML `FILE`")
+			flags.StringP(configFlag, "c", "", "read settings from the YAML `FILE` (or "+configVariable+")")
 		case i < 0:
 			panic("config: no setting is named " + name)
 		case settings[i].toggle:
@@ -33,7 +38,7 @@ func AddFlags(flags *pflag.FlagSet, names ...string) {
 
 func configPath(flags *pflag.FlagSet) string {
 	if flag := flags.Lookup(configFlag); flag != nil {
-		return flag.Value.String()
+		return cmp.Or(flag.Value.String(), os.Getenv(configVariable))
 	}
 	return ""
 }

@@ -1,9 +1,12 @@
 package config
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 )
+
+const pipelinesKey = "pipelines"
 
 // settingForKey finds the setting of a YAML key. Lists also answer to their
 // plural, since "tables:" is what people write above several.
@@ -15,17 +18,20 @@ func settingForKey(key string) (setting, error) {
 		}
 		keys = append(keys, s.key())
 	}
+	if key == pipelinesKey {
+		return setting{}, errors.New("only lockstep serve takes a list of pipelines, at the top of its file; give other commands one pipeline's --source, --target and --name")
+	}
 	if !plainWord.MatchString(key) { // perhaps a stray URL, so not repeated
 		return setting{}, fmt.Errorf("unknown key; the keys are %s", strings.Join(keys, ", "))
 	}
-	if near := nearest(strings.ToLower(key), keys); near != "" {
+	if near := Nearest(strings.ToLower(key), keys); near != "" {
 		return setting{}, fmt.Errorf("unknown key %q; did you mean %q?", key, near)
 	}
 	return setting{}, fmt.Errorf("unknown key %q; the keys are %s", key, strings.Join(keys, ", "))
 }
 
-// nearest returns the key that word is most likely a slip for, if any is close.
-func nearest(word string, keys []string) string {
+// Nearest returns the key that word is most likely a slip for, if any is close.
+func Nearest(word string, keys []string) string {
 	best, bestDistance := "", len(word)/2+1
 	for _, key := range keys {
 		if distance := editDistance(word, key); distance < bestDistance {

@@ -2,6 +2,7 @@ package config
 
 import (
 	"errors"
+	"regexp"
 	"strings"
 	"unicode/utf8"
 )
@@ -10,8 +11,6 @@ import (
 // Outside double quotes, * stands for any text, ? for one character, a dot ends
 // the schema, and capitals fold to lower case. Inside them all is literal, and
 // "" is one quote. A pattern without a dot matches the name in any schema.
-//
-// It does not allocate, so there is nothing to gain from compiling a pattern.
 func Match(pattern, schema, name string) bool {
 	first, second, qualified := cutAtDot(pattern)
 	if !qualified {
@@ -20,12 +19,17 @@ func Match(pattern, schema, name string) bool {
 	return glob(second, name) && glob(first, schema)
 }
 
+var quotedPart = regexp.MustCompile(`"[^"]*"`)
+
 func checkPattern(pattern string) error {
 	if !utf8.ValidString(pattern) {
 		return errors.New("the pattern is not UTF-8")
 	}
 	if strings.Count(pattern, `"`)%2 != 0 {
 		return errors.New("the pattern has a double quote that is never closed")
+	}
+	if strings.ContainsAny(quotedPart.ReplaceAllString(pattern, ""), ",\n\t\u00a0“”‘’") { // it would match nothing, and so exclude nothing
+		return errors.New(`the pattern has a comma, a curly quote or an odd space; give one pattern at a time, with "double quotes" around a name that holds those`)
 	}
 	first, second, qualified := cutAtDot(pattern)
 	if _, _, again := cutAtDot(second); again {

@@ -1,10 +1,14 @@
 package config
 
 import (
+	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
+
+	"lockstep/internal/change"
 )
 
 var matches = []struct {
@@ -31,6 +35,26 @@ func TestMatch(t *testing.T) {
 		if got := Match(m.pattern, m.schema, m.name); got != m.want {
 			t.Errorf("Match(%q, %q, %q) = %v", m.pattern, m.schema, m.name, got)
 		}
+	}
+}
+
+func TestLongLists(t *testing.T) {
+	var many []string
+	for i := range 10000 {
+		many = append(many, fmt.Sprintf("public.t%d", i))
+	}
+	for _, m := range matches {
+		patterns := append(slices.Clone(many[:100]), m.pattern)
+		unmatched := Unmatched(patterns, []change.Name{{Schema: m.schema, Name: m.name}})
+		if got := MatchAny(patterns, m.schema, m.name); got != m.want || slices.Contains(unmatched, m.pattern) == m.want {
+			t.Errorf("%q on %s.%s: got %v, and %d unmatched", m.pattern, m.schema, m.name, got, len(unmatched))
+		}
+	}
+	if spelled, others := candidates(many, "t77"); len(spelled)+len(others) != 1 {
+		t.Errorf("one name is held against %d patterns", len(spelled)+len(others))
+	}
+	if MatchAny(many[:50], "public", "t77") {
+		t.Error("a part of a list got the index of the whole")
 	}
 }
 
@@ -74,6 +98,9 @@ func FuzzMatch(f *testing.F) {
 	f.Fuzz(func(t *testing.T, pattern, schema, name string) {
 		got := Match(pattern, schema, name) // must not panic, even on a bad pattern
 		subject := schema + "\x00" + name
+		if got && !MatchAny(append(make([]string, fewPatterns), pattern), schema, name) && utf8.ValidString(pattern+name) {
+			t.Errorf("the index loses %q for %q", pattern, name)
+		}
 		if checkPattern(pattern) != nil || !utf8.ValidString(subject) || strings.Count(pattern+subject, "\x00") != 1 {
 			return
 		}

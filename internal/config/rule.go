@@ -78,8 +78,8 @@ var selectionSettings = []setting{
 	selector("rename-schema", "=", "give a schema another name on the target, as `OLD=NEW`", func(s *Selection) *[]Rename { return &s.SchemaRenames }, parseSchemaRename),
 	selector("rename-table", "=", "give a table another name on the target, as `SCHEMA.OLD=[SCHEMA.]NEW`", func(s *Selection) *[]Rename { return &s.TableRenames }, parseTableRename),
 	{
-		name: "mask-key", // never a flag, which the process list would show
-		set:  func(c *Config, text string) error { c.MaskKey = change.Secret(strings.TrimSpace(text)); return nil },
+		name: "mask-key", secret: true, // never a flag, which the process list would show
+		set: func(c *Config, text string) error { c.MaskKey = change.Secret(strings.TrimSpace(text)); return nil },
 	},
 	{
 		name: "rotate-mask-key", fallback: "false", toggle: true,
@@ -100,6 +100,7 @@ var SelectionFlags = []string{"table", "exclude-table", "sequence", "exclude-seq
 // selector declares one of a Selection's lists. An empty item makes the list empty, as opposed to not given.
 func selector[T any](name, joint, usage string, list func(*Selection) *[]T, parse func(string) ([]T, error)) setting {
 	return setting{name: name, usage: usage + " (repeatable)", list: true, selects: true, pairs: joint != "", joint: joint,
+		withholds: name == "where" || name == "mask" || strings.HasPrefix(name, "exclude-"),
 		set: func(c *Config, text string) error {
 			items := list(&c.Selection)
 			if *items == nil {

@@ -148,7 +148,7 @@ func (s Selection) Table(schema, name string) bool {
 
 // ExcludesTable reports whether a table matches a pattern of exclusion.
 func (s Selection) ExcludesTable(schema, name string) bool {
-	return matchAny(s.ExcludeTables, schema, name)
+	return MatchAny(s.ExcludeTables, schema, name)
 }
 
 // Sequence reports whether a sequence is selected. Table patterns have no say.
@@ -165,14 +165,16 @@ func (s Selection) Role(name string) string {
 }
 
 func selected(include, exclude []string, schema, name string) bool {
-	return (len(include) == 0 || matchAny(include, schema, name)) && !matchAny(exclude, schema, name)
-}
-
-func matchAny(patterns []string, schema, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool { return Match(pattern, schema, name) })
+	return (len(include) == 0 || MatchAny(include, schema, name)) && !MatchAny(exclude, schema, name)
 }
 
 func sameSet[T comparable](a, b []T) bool {
-	lacks := func(list []T) func(T) bool { return func(item T) bool { return !slices.Contains(list, item) } }
-	return !slices.ContainsFunc(a, lacks(b)) && !slices.ContainsFunc(b, lacks(a))
+	set := func(list []T) map[T]bool {
+		items := make(map[T]bool, len(list))
+		for _, item := range list {
+			items[item] = true
+		}
+		return items
+	}
+	return slices.Equal(a, b) || maps.Equal(set(a), set(b))
 }

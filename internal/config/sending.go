@@ -2,14 +2,8 @@ package config
 
 import (
 	"errors"
-	"fmt"
 	"regexp"
-	"slices"
-	"strconv"
 	"strings"
-
-	"github.com/goccy/go-yaml/ast"
-	"github.com/spf13/pflag"
 )
 
 // Sending holds the settings of a target of messages.
@@ -23,12 +17,6 @@ type Sending struct {
 // Given reports whether any is set.
 func (s Sending) Given() bool {
 	return len(s.Properties) > 0 || s.Slot+s.Publication+s.OnGap != "" || s.NoCopy
-}
-
-// ParseBytes reads a size in a target's URL.
-func ParseBytes(text string) (size Bytes, err error) {
-	err = size.parse(text)
-	return size, err
 }
 
 var sqlName = regexp.MustCompile(`^[a-z0-9_]{1,63}$`)
@@ -70,12 +58,7 @@ var sendingSettings = []setting{
 	{
 		name: "no-copy", fallback: "false", toggle: true,
 		usage: "send only changes, and no first snapshot",
-		set: func(c *Config, text string) (err error) {
-			if c.NoCopy, err = strconv.ParseBool(text); err != nil {
-				return errors.New("must be true or false")
-			}
-			return nil
-		},
+		set:   func(c *Config, text string) error { return setToggle(&c.NoCopy, text) },
 	},
 	{
 		name:  "on-gap",
@@ -88,63 +71,15 @@ var sendingSettings = []setting{
 		},
 	},
 	{
-		name:  "kafka",
+		name: "kafka", secret: true,
 		usage: "`URL` of the brokers that connectors write to (or LOCKSTEP_KAFKA)",
-		set:   func(c *Config, text string) error { c.Kafka = strings.TrimSpace(text); return nil },
+		set:   func(c *Config, text string) error { return setURL(&c.Kafka, text) },
 	},
 	{
 		name:  "state-dir",
 		usage: "keep connectors in the folder `DIR` (default ~/.local/state/lockstep)",
-		set:   func(c *Config, text string) error { c.StateDir = text; return nil },
+		set:   func(c *Config, text string) error { return setPath(&c.StateDir, text) },
 	},
 }
 
 var propertyName = regexp.MustCompile(`^[\w.-]+$`)
-
-// LoadAll is Load for a file that lists pipelines under the key "pipelines". Its other keys are their defaults.
-func LoadAll(flags *pflag.FlagSet) (shared Config, pipelines []Config, err error) {
-	file := yamlFile(configPath(flags))
-	var entries []*ast.MappingValueNode
-	if file != "" {
-		if entries, err = file.entries(); err != nil {
-			return shared, nil, err
-		}
-	}
-	var items []ast.Node
-	if i := slices.IndexFunc(entries, func(e *ast.MappingValueNode) bool { return e.Key.GetToken().Value == "pipelines" }); i >= 0 {
-		list, ok := entries[i].Value.(*ast.SequenceNode)
-		if !ok {
-			return shared, nil, fmt.Errorf("%s: pipelines must be a list", file.at(entries[i].Key))
-		}
-		items, entries = list.Values, slices.Delete(entries, i, i+1)
-	}
-	defaults, err := file.given(entries)
-	if err == nil {
-		shared, err = merge(flags, nil, defaults)
-	}
-	if err != nil {
-		return shared, nil, err
-	}
-	if items == nil && defaults["target"] != nil { // the file of one pipeline, as run takes it
-		return shared, []Config{shared}, nil
-	}
-	for _, item := range items {
-		mapping, ok := item.(*ast.MappingNode)
-		if !ok {
-			return shared, nil, fmt.Errorf("%s: a pipeline must be lines of \"key: value\"", file.at(item))
-		}
-		own, err := file.given(mapping.Values)
-		if err != nil {
-			return shared, nil, err
-		}
-		pipeline, err := merge(flags, own, defaults)
-		if err == nil && (pipeline.Source == "" || pipeline.Target == "") {
-			err = fmt.Errorf("%s: a pipeline needs a source and a target", file.at(item))
-		}
-		if err != nil {
-			return shared, nil, err
-		}
-		pipelines = append(pipelines, pipeline)
-	}
-	return shared, pipelines, nil
-}

@@ -3,6 +3,8 @@ package config
 import (
 	"errors"
 	"net/url"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -12,16 +14,18 @@ import (
 
 // A setting declares a flag, a YAML key and, unless it is a list, a variable.
 type setting struct {
-	name     string // the flag's; the key and the variable follow from it
-	usage    string // a word in backquotes names the value in the help
-	fallback string
-	required bool
-	list     bool
-	toggle   bool                        // its flag needs no value
-	pairs    bool                        // its items are key=value, so YAML may give a mapping
-	joint    string                      // what joins a key to its value, if not =
-	selects  bool                        // it is one of the lists in a Selection
-	set      func(*Config, string) error // called once for each item of a list
+	name      string // the flag's; the key and the variable follow from it
+	usage     string // a word in backquotes names the value in the help
+	fallback  string
+	required  bool
+	secret    bool // it may hold one
+	list      bool
+	toggle    bool                        // its flag needs no value
+	pairs     bool                        // its items are key=value, so YAML may give a mapping
+	joint     string                      // what joins a key to its value, if not =
+	selects   bool                        // it is one of the lists in a Selection
+	withholds bool                        // it keeps data from the target, so every layer's items count
+	set       func(*Config, string) error // called once for each item of a list
 }
 
 func (s setting) key() string      { return strings.ReplaceAll(s.name, "-", "_") }
@@ -29,19 +33,19 @@ func (s setting) variable() string { return "LOCKSTEP_" + strings.ToUpper(s.key(
 
 var settings = slices.Concat([]setting{
 	{
-		name: "source", required: true,
+		name: "source", required: true, secret: true,
 		usage: "`URL` of the PostgreSQL database, or the Kafka topic, to read from (or LOCKSTEP_SOURCE)",
-		set:   func(c *Config, text string) error { c.Source = strings.TrimSpace(text); return nil },
+		set:   func(c *Config, text string) error { return setURL(&c.Source, text) },
 	},
 	{
-		name: "target", required: true,
+		name: "target", required: true, secret: true,
 		usage: "`URL` to write to: PostgreSQL, Kafka, S3, a folder, Snowflake, a search index, a webhook or stdout: (or LOCKSTEP_TARGET)",
-		set:   func(c *Config, text string) error { c.Target = strings.TrimSpace(text); return nil },
+		set:   func(c *Config, text string) error { return setURL(&c.Target, text) },
 	},
 	{
-		name:  "primary",
+		name: "primary", secret: true,
 		usage: "`URL` of the source's primary, if --source is a standby (or LOCKSTEP_PRIMARY)",
-		set:   func(c *Config, text string) error { c.Primary = strings.TrimSpace(text); return nil },
+		set:   func(c *Config, text string) error { return setURL(&c.Primary, text) },
 	},
 	{
 		name: "name", fallback: "default",
@@ -71,7 +75,7 @@ var settings = slices.Concat([]setting{
 	{
 		name:  "spool",
 		usage: "keep changes in the folder `DIR` when the source's WAL budget is running out",
-		set:   func(c *Config, text string) error { c.Spool = text; return nil },
+		set:   func(c *Config, text string) error { return setPath(&c.Spool, text) },
 	},
 	{
 		name: "spool-limit", fallback: "100GB",
@@ -119,21 +123,21 @@ var settings = slices.Concat([]setting{
 		set:   func(c *Config, text string) error { c.Listen = text; return nil },
 	},
 	{
-		name: "token", // never a flag, which the process list would show
-		set:  func(c *Config, text string) error { c.Token = strings.TrimSpace(text); return nil },
+		name: "token", secret: true, // never a flag, which the process list would show
+		set: func(c *Config, text string) error { c.Token = strings.TrimSpace(text); return nil },
 	},
 	{
 		name:  "tls-cert",
 		usage: "serve HTTPS with the certificate in `FILE`",
-		set:   func(c *Config, text string) error { c.TLSCert = text; return nil },
+		set:   func(c *Config, text string) error { return setPath(&c.TLSCert, text) },
 	},
 	{
 		name:  "tls-key",
 		usage: "`FILE` with the certificate's key",
-		set:   func(c *Config, text string) error { c.TLSKey = text; return nil },
+		set:   func(c *Config, text string) error { return setPath(&c.TLSKey, text) },
 	},
 	{
-		name:  "alert-webhook",
+		name: "alert-webhook", secret: true,
 		usage: "post alerts to `URL` when they fire and resolve (or LOCKSTEP_ALERT_WEBHOOK)",
 		set:   setWebhook,
 	},
@@ -149,11 +153,36 @@ func setName(c *Config, text string) error {
 	return nil
 }
 
-func setToggle(toggle *bool, text string) (err error) {
-	if *toggle, err = strconv.ParseBool(text); err != nil {
+// setToggle takes PostgreSQL's spellings too.
+func setToggle(toggle *bool, text string) error {
+	switch strings.ToLower(strings.TrimSpace(text)) {
+	case "true", "yes", "on", "1":
+		*toggle = true
+	case "false", "no", "off", "0":
+		*toggle = false
+	default:
 		return errors.New("must be true or false")
 	}
 	return nil
+}
+
+// setURL refuses the no-break spaces of text from a web page, which would run a password into the host's name.
+func setURL(url *string, text string) error {
+	if *url = strings.TrimSpace(text); strings.ContainsRune(*url, '\u00a0') {
+		return errors.New("has a no-break space; type a plain one, or in a URL write it as %C2%A0")
+	}
+	return nil
+}
+
+// setPath knows ~/, which no shell has seen in a file or after an equals sign.
+func setPath(path *string, text string) error {
+	rest, atHome := strings.CutPrefix(text, "~/")
+	if *path = text; !atHome {
+		return nil
+	}
+	home, err := os.UserHomeDir()
+	*path = filepath.Join(home, rest)
+	return err
 }
 
 func setWebhook(c *Config, text string) error {
