@@ -62,7 +62,7 @@ func Open(ctx context.Context) (*Shop, error) {
 }
 
 func (s *Shop) start(ctx context.Context, bin string) (string, error) {
-	server, err := scratch.Start(ctx, bin, nil)
+	server, err := scratch.StartLocked(ctx, bin)
 	if err != nil {
 		return "", err
 	}

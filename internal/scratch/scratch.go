@@ -4,6 +4,7 @@ package scratch
 
 import (
 	"context"
+	cryptorand "crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -21,7 +22,7 @@ import (
 	"lockstep/internal/pgbin"
 )
 
-// A Server trusts every connection from loopback; its superuser is postgres.
+// A Server trusts every connection from loopback, unless it is locked; its superuser is postgres.
 // Only one goroutine at a time may stop, start or configure it.
 type Server struct {
 	Bin  string // the folder of PostgreSQL's programs
@@ -29,6 +30,7 @@ type Server struct {
 	Port int
 
 	major   int
+	locked  bool
 	account *syscall.Credential // nil for our own
 	running *postmaster         // nil while stopped
 }
@@ -37,12 +39,20 @@ type Server struct {
 // ready for logical replication. The settings go into postgresql.conf. The
 // server outlives ctx; Close removes it.
 func Start(ctx context.Context, bindir string, settings map[string]string) (*Server, error) {
-	bindir, err := filepath.Abs(bindir)
-	if err != nil {
+	return start(ctx, &Server{}, bindir, settings)
+}
+
+// StartLocked is Start for a machine that has other users, who could run commands as ours through a superuser with no
+// password. The server has a random one, in a file that its URLs name.
+func StartLocked(ctx context.Context, bindir string) (*Server, error) {
+	return start(ctx, &Server{locked: true}, bindir, nil)
+}
+
+func start(ctx context.Context, s *Server, bindir string, settings map[string]string) (_ *Server, err error) {
+	if s.Bin, err = filepath.Abs(bindir); err != nil {
 		return nil, err
 	}
-	s := &Server{Bin: bindir}
-	if s.major, err = pgbin.Major(bindir, "postgres"); err != nil {
+	if s.major, err = pgbin.Major(s.Bin, "postgres"); err != nil {
 		return nil, err
 	}
 	if s.account, err = serverAccount(); err != nil {
@@ -58,10 +68,11 @@ func Start(ctx context.Context, bindir string, settings map[string]string) (*Ser
 }
 
 func (s *Server) create(ctx context.Context, settings map[string]string) error {
-	if err := s.own(s.Dir); err != nil {
+	auth, err := s.authentication()
+	if err = errors.Join(err, s.own(s.Dir)); err != nil {
 		return err
 	}
-	initdb := s.command(ctx, "initdb", "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--locale=C", s.DataDir())
+	initdb := s.command(ctx, "initdb", append(auth, "--no-sync", "--username=postgres", "--encoding=UTF8", "--locale=C", s.DataDir())...)
 	if output, err := initdb.CombinedOutput(); err != nil {
 		if s.account != nil {
 			err = fmt.Errorf("%w (it runs as nobody, who must be able to reach %s and %s)", err, s.Bin, s.Dir)
@@ -90,6 +101,18 @@ func (s *Server) create(ctx context.Context, settings map[string]string) error {
 		}
 	}
 }
+
+// authentication returns initdb's options for it, and writes a locked server's password down.
+func (s *Server) authentication() ([]string, error) {
+	if !s.locked {
+		return []string{"--auth=trust"}, nil
+	}
+	password, file := cryptorand.Text(), filepath.Join(s.Dir, "password")
+	return []string{"--auth=scram-sha-256", "--pwfile=" + file},
+		errors.Join(os.WriteFile(s.passfile(), []byte("*:*:*:*:"+password), 0o600), os.WriteFile(file, []byte(password), 0o600), s.own(file))
+}
+
+func (s *Server) passfile() string { return filepath.Join(s.Dir, "pgpass") }
 
 // Configure appends settings to postgresql.conf, to take effect at the next
 // start or reload.
@@ -127,7 +150,11 @@ func (s *Server) LogFile() string { return filepath.Join(s.Dir, "log") }
 
 // URL returns the superuser's connection string for a database.
 func (s *Server) URL(db string) string {
-	return fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", s.Port, url.PathEscape(db))
+	address := fmt.Sprintf("postgres://postgres@127.0.0.1:%d/%s?sslmode=disable", s.Port, url.PathEscape(db))
+	if s.locked {
+		address += "&passfile=" + (&url.URL{Path: s.passfile()}).EscapedPath()
+	}
+	return address
 }
 
 // Exec runs SQL, which may be several statements, in a connection of its own.

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
+
 	"lockstep/internal/pgbin"
 )
 
@@ -48,5 +50,19 @@ func TestFailedStartQuotesTheLog(t *testing.T) {
 	_, err = Start(t.Context(), bindir, map[string]string{"wal_level": "plenty"})
 	if err == nil || !strings.Contains(err.Error(), "plenty") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestALockedServerNeedsItsPassword(t *testing.T) {
+	t.Parallel()
+	bindir, err := pgbin.Find("initdb", 14)
+	must(t, err)
+	server, err := StartLocked(t.Context(), bindir)
+	must(t, err)
+	defer server.Close()
+	must(t, server.Exec(t.Context(), "postgres", "SELECT"))
+	bare, _, _ := strings.Cut(server.URL("postgres"), "&passfile=")
+	if _, err := pgx.Connect(t.Context(), bare); err == nil || !strings.Contains(err.Error(), "password authentication failed") {
+		t.Errorf("with no password, got %v", err)
 	}
 }
