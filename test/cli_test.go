@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"testing"
 )
@@ -12,20 +13,31 @@ func TestUsage(t *testing.T) {
 	const url = "postgres://app:hunter2@127.0.0.1:1/shop"
 	file := filepath.Join(t.TempDir(), "lockstep.yaml")
 	must(t, os.WriteFile(file, []byte("source: "+url+"\ntraget: "+url+"\n"), 0o600))
+	ends := filepath.Join(t.TempDir(), "ends.yaml")
+	must(t, os.WriteFile(ends, []byte("source: "+url+"\ntarget: 'stdout:'\n"), 0o600))
 	for _, usage := range []struct {
 		args []string
 		code int
 		says string
 	}{
 		{[]string{"--version"}, 0, "lockstep version"},
-		{[]string{"run", "--help"}, 0, "Examples:"},
+		{[]string{"run", "--help"}, 0, "What replicates:\n      --table PATTERN"},
 		{[]string{"completion", "bash"}, 0, "__start_lockstep"},
 		{[]string{"stauts"}, 2, "status"},
 		{[]string{"run"}, 2, "--source"},
 		{[]string{"run", "-c", file}, 2, `lockstep.yaml:2`},
 		{[]string{"run", url, url}, 2, "takes no arguments"},
 		{[]string{url}, 2, "unknown command"},
-		{[]string{"wait", "--timeout", url}, 2, "--timeout"},
+		{[]string{"host=db PASSWORD='a hunter2'"}, 2, "unknown command"},
+		{[]string{"serve", "https://127.0.0.1/hook/hunter2"}, 2, "takes no arguments"},
+		{[]string{"run", "-target=https://127.0.0.1/hook/hunter2"}, 2, "unknown flag -target (did you mean --target?)"},
+		{[]string{"run", "--exclude_table", "a"}, 2, "did you mean --exclude-table?"},
+		{[]string{"run", "--source", url, "--target", "stdout"}, 2, "stdout: with its colon"},
+		{[]string{"run", "--source", url, "--target", url, "--listen", "http://localhost:80"}, 2, "--listen takes a port"},
+		{[]string{"doctor"}, 2, "no server: give its URL"},
+		{[]string{"slots", "drop", "old", "-c", ends}, 2, "cannot connect to the server at 127.0.0.1:1/shop"},
+		{[]string{"doctor", "-c", ends}, 2, "cannot connect to the server at 127.0.0.1:1/shop"},
+		{[]string{"wait", "--timeout", url}, 2, "--timeout takes a time with a unit"},
 		{[]string{"run", "--source", url, "--target", url, "--until", "done"}, 2, "caught-up"},
 		{[]string{"run", "--source", "mysql://app:hunter2@127.0.0.1:1/shop", "--target", url}, 2, "postgres://"},
 		{[]string{"run", "--source", "postgres://app:hunter2%zz@127.0.0.1:1/shop", "--target", url}, 2, "percent-encoded"},
@@ -64,5 +76,7 @@ func TestFileEnvironmentAndKeywordsNameTheSamePipeline(t *testing.T) {
 
 func TestDemo(t *testing.T) {
 	t.Parallel()
-	says(t, Lockstep(t, "demo"), 0, "Equal: the schema, 4 tables", "now takes writes", "The new one has")
+	demo := exec.Command(binary, "demo")
+	demo.Env = append(os.Environ(), "PGPASSWORD=for-another-server")
+	says(t, Spawn(t, demo).Exit(), 0, "Equal: the schema, 4 tables", "now takes writes", "The new one has")
 }

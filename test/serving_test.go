@@ -50,10 +50,13 @@ func TestReadinessMetricsAndAlerts(t *testing.T) {
 	var mu sync.Mutex
 	var alerts []string
 	webhook := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var alert struct{ Status, Kind string }
+		var alert struct{ Status, Kind, Evidence string }
 		_ = json.NewDecoder(r.Body).Decode(&alert)
 		mu.Lock()
 		defer mu.Unlock()
+		if strings.Contains(alert.Evidence, "(2)") {
+			t.Errorf("an alert quotes a row: %s", alert.Evidence)
+		}
 		alerts = append(alerts, alert.Status+" "+alert.Kind)
 	}))
 	defer webhook.Close()

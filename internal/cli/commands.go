@@ -9,27 +9,21 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"lockstep/internal/config"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
 	"lockstep/internal/store"
 )
 
-var (
-	selecting = slices.Concat(config.SelectionFlags, []string{"map-role", "subscribers-ready"})
-	copying   = []string{"workers", "copy-rate", "wal-budget", "spool", "spool-limit"}
-	sharing   = []string{"on-conflict", "both-ways", "interleave-sequences"}
-	serving   = []string{"listen", "tls-cert", "tls-key", "alert-webhook"}
-)
-
 func checkCommand() *cobra.Command {
 	var asJSON bool
-	cmd := onPair(&cobra.Command{
-		Use:     "check",
-		Short:   "Say whether run will work, and what it would change",
+	cmd := onPipeline(&cobra.Command{
+		Use:   "check",
+		Short: "Say whether run will work, and what it would change",
+		Long: `Says whether run will work with the same flags: each obstacle with its fix, and what run would change on either end.
+It changes nothing itself, and exits 1 if there is an obstacle.`,
 		Example: "  lockstep check --source postgres://app@old-db/shop --target postgres://app@new-db/shop",
-	}, func(ctx context.Context, p *pair.Pair) error {
-		report, err := driverOf(p).Check(ctx)
+	}, func(ctx context.Context, p *pipeline) error {
+		report, err := p.Check(ctx)
 		if err != nil {
 			return err
 		}
@@ -53,7 +47,7 @@ func answer(yes bool, err error) error {
 
 func runCommand() *cobra.Command {
 	var until string
-	cmd := onPair(&cobra.Command{
+	cmd := onPipeline(&cobra.Command{
 		Use:   "run",
 		Short: "Set up or resume, copy, then stream",
 		Long: `Sets the pipeline up or resumes it, copies the schema and rows, and then streams changes until it is stopped.
@@ -61,7 +55,7 @@ It can be killed at any moment and started again anywhere. A second run of the s
 		Example: `  lockstep run --source postgres://app@old-db/shop --target postgres://app@new-db/shop
   lockstep run -c lockstep.yaml --table 'sales.*' --exclude-table sales.audit --copy-rate 50MB
   lockstep run --until caught-up`,
-	}, func(ctx context.Context, p *pair.Pair) error {
+	}, func(ctx context.Context, p *pipeline) error {
 		if until != "" && until != "caught-up" {
 			return errors.New("--until takes only caught-up")
 		}
@@ -71,7 +65,7 @@ It can be killed at any moment and started again anywhere. A second run of the s
 		}
 		defer stopServing()
 		defer showProgress(ctx, p)()
-		return driverOf(p).Run(ctx, until != "")
+		return p.Run(ctx, until != "")
 	}, slices.Concat(selecting, copying, sharing, sending, serving)...)
 	cmd.Flags().StringVar(&until, "until", "", "with `caught-up`, exit once wait would return")
 	_ = cmd.RegisterFlagCompletionFunc("until", cobra.FixedCompletions([]string{"caught-up"}, cobra.ShellCompDirectiveNoFileComp))
@@ -80,18 +74,21 @@ It can be killed at any moment and started again anywhere. A second run of the s
 
 func waitCommand() *cobra.Command {
 	var timeout time.Duration
-	cmd := onPair(&cobra.Command{
+	cmd := onPipeline(&cobra.Command{
 		Use:     "wait",
 		Short:   "Return once all that was committed before the call is on the target",
 		Example: "  lockstep wait --timeout 60s && run-the-report",
-	}, func(ctx context.Context, p *pair.Pair) error {
+	}, func(ctx context.Context, p *pipeline) error {
 		timedOut := fmt.Errorf("not caught up after %s", timeout)
+		if timeout < 0 {
+			return errors.New("--timeout must not be negative")
+		}
 		if timeout > 0 {
 			var cancel context.CancelFunc
 			ctx, cancel = context.WithTimeoutCause(ctx, timeout, timedOut)
 			defer cancel()
 		}
-		err := flowOf(p).Wait(ctx)
+		err := p.Wait(ctx)
 		if errors.Is(err, timedOut) {
 			return refusal{err}
 		}
@@ -103,17 +100,17 @@ func waitCommand() *cobra.Command {
 
 func statusCommand() *cobra.Command {
 	var asJSON, watch bool
-	cmd := onPair(&cobra.Command{
+	cmd := onPipeline(&cobra.Command{
 		Use:     "status",
 		Short:   "Show the phase, each table, the lag and the last error",
 		Example: "  lockstep status --watch\n  lockstep status --json | jq .lag_seconds",
-	}, func(ctx context.Context, p *pair.Pair) error {
+	}, func(ctx context.Context, p *pipeline) error {
 		if watch && !asJSON && screen.live {
 			defer showProgress(ctx, p)()
 			<-ctx.Done()
 			return nil
 		}
-		monitor := monitorOf(p)
+		monitor := p.monitor()
 		defer monitor.Close()
 		for {
 			status, err := monitor.Status(ctx)
@@ -148,6 +145,7 @@ func verifyCommand() *cobra.Command {
 	cmd := onPair(&cobra.Command{
 		Use:     "verify",
 		Short:   "Compare schema and rows while both ends stay live",
+		Long:    "Compares the schema and every row while both ends stay live, and names the rows that differ. It exits 1 if any does.",
 		Example: "  lockstep verify\n  lockstep verify --table sales.orders --repair",
 	}, func(ctx context.Context, p *pair.Pair) error {
 		options.Tables, options.Progress = p.Tables, comparing()
@@ -162,6 +160,7 @@ func verifyCommand() *cobra.Command {
 		}
 		return answer(result.Equal, err)
 	}, "table", "workers", "spool", "subscription")
+	cmd.Flag("table").Usage = "compare only tables that match `PATTERN`, such as 'sales.*' (repeatable)"
 	cmd.Flags().BoolVar(&options.Repair, "repair", false, "rewrite the target's rows that differ")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
@@ -172,6 +171,7 @@ func sequencesCommand() *cobra.Command {
 	cmd := onPair(&cobra.Command{
 		Use:     "sequences",
 		Short:   "Show each sequence on both ends",
+		Long:    "Shows each sequence on both ends. It exits 1 if one would repeat a value, were the target to take writes now.",
 		Example: "  lockstep sequences --sync",
 	}, func(ctx context.Context, p *pair.Pair) error {
 		pairs, err := subject(p).Sequences(ctx, sync)
@@ -189,7 +189,7 @@ func switchCommand(back bool) *cobra.Command {
 	options := pair.SwitchOptions{Back: back}
 	cmd := &cobra.Command{
 		Use:   "cutover",
-		Short: "Fence the source and open the target for writes",
+		Short: "Shut the source to writes, and open the target",
 		Long: `Verifies, fences the source against writes, applies what is left, syncs sequences, and opens the target.
 If writes would pause for too long, the source is opened again. Repeating it finishes or confirms the same cutover.`,
 		Example: "  lockstep cutover --dry-run\n  lockstep cutover --reverse --max-pause 5s --before-fence ./pause.sh --after-switch ./resume.sh",
@@ -224,19 +224,20 @@ After a cutover that was interrupted, opens the source.`
 
 func resyncCommand() *cobra.Command {
 	var confirm pair.Confirm
-	cmd := onPair(&cobra.Command{
+	cmd := onPipeline(&cobra.Command{
 		Use:   "resync",
 		Short: "Bring the target level, moving only what differs",
 		Long: `Brings every table, or each --table, level with the source by moving only the rows that differ.
 With no pipeline yet, it sets one up that adopts the rows which the target has, as from a backup.`,
 		Example: "  lockstep resync --table sales.orders",
-	}, func(ctx context.Context, p *pair.Pair) error {
-		if err := driverOf(p).Resync(ctx, confirm); err != nil {
+	}, func(ctx context.Context, p *pipeline) error {
+		if err := p.Resync(ctx, confirm); err != nil {
 			return err
 		}
 		fmt.Println("The target is level with the source.")
 		return nil
 	}, slices.Concat(selecting, copying, sharing, []string{"property"})...)
+	cmd.Flag("table").Usage = "level only tables that match `PATTERN`, or with no pipeline yet, take only those (repeatable)"
 	confirm = asks(cmd)
 	return cmd
 }
@@ -244,8 +245,10 @@ With no pipeline yet, it sets one up that adopts the rows which the target has, 
 func skipCommand() *cobra.Command {
 	var confirm pair.Confirm
 	cmd := onPair(&cobra.Command{
-		Use:     "skip",
-		Short:   "Pass over the transaction or schema change that stopped the pipeline",
+		Use:   "skip",
+		Short: "Pass over the transaction or schema change that stopped the pipeline",
+		Long: `Shows the transaction or schema change that stopped the pipeline, and records that the next run is to pass over it.
+The target then lacks that change, until verify --repair mends the rows or you change its schema yourself.`,
 		Example: "  lockstep skip && lockstep run",
 	}, func(ctx context.Context, p *pair.Pair) error {
 		if err := p.Skip(ctx, confirm); err != nil {
@@ -261,13 +264,13 @@ func skipCommand() *cobra.Command {
 func dropCommand() *cobra.Command {
 	var confirm pair.Confirm
 	var unfence bool
-	cmd := onPair(&cobra.Command{
+	cmd := onPipeline(&cobra.Command{
 		Use:     "drop",
 		Short:   "Remove all that Lockstep put on either end",
 		Long:    "Removes all that Lockstep put on either end and restores what it altered, also when one end is gone. Data stays.",
 		Example: "  lockstep drop --yes",
-	}, func(ctx context.Context, p *pair.Pair) error {
-		lines, err := flowOf(p).Drop(ctx, unfence, confirm)
+	}, func(ctx context.Context, p *pipeline) error {
+		lines, err := p.Drop(ctx, unfence, confirm)
 		for _, line := range lines {
 			fmt.Println(line)
 		}
@@ -285,7 +288,7 @@ func schemaCommand() *cobra.Command {
 		Long: `A publication FOR ALL TABLES also publishes the tables that Lockstep keeps in the source, and a built-in subscription
 stops at a table that its database lacks. Give such a subscriber these empty tables, and it passes their changes over.`,
 		Example: "  lockstep schema | psql postgres://app@reporting-db/shop\n  lockstep run --subscribers-ready",
-		Args:    cobra.NoArgs,
+		Args:    noArguments,
 		Run:     func(*cobra.Command, []string) { fmt.Print(store.Tables()) },
 	}
 }

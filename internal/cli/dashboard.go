@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"lockstep/internal/change"
 	"lockstep/internal/health"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
@@ -24,8 +26,8 @@ const (
 )
 
 // serve shows a pipeline as its settings ask, until the function that it returns is called.
-func serve(ctx context.Context, p *pair.Pair) (stop func(), err error) {
-	board, err := server.Start(p.Serving)
+func serve(ctx context.Context, p *pipeline) (stop func(), err error) {
+	board, err := server.Start(p.settings.Serving)
 	if err != nil {
 		return nil, err
 	}
@@ -34,7 +36,8 @@ func serve(ctx context.Context, p *pair.Pair) (stop func(), err error) {
 
 // feeder keeps a board's view of a pipeline current.
 type feeder struct {
-	pair    *pair.Pair
+	name    string
+	pair    *pair.Pair // nil unless both ends are PostgreSQL
 	monitor monitor
 	board   showing
 
@@ -50,11 +53,11 @@ type showing interface {
 	Close()
 }
 
-func supply(ctx context.Context, p *pair.Pair, board showing) (stop func()) {
+func supply(ctx context.Context, p *pipeline, board showing) (stop func()) {
 	if !board.Wanted() {
 		return board.Close
 	}
-	f := &feeder{pair: p, monitor: monitorOf(p), board: board}
+	f := &feeder{name: p.settings.Name, pair: p.pair, monitor: p.monitor(), board: board}
 	ctx = context.WithoutCancel(ctx)
 	look := func(ctx context.Context, read func(context.Context), limit time.Duration) {
 		ctx, cancel := context.WithTimeout(ctx, limit)
@@ -66,7 +69,7 @@ func supply(ctx context.Context, p *pair.Pair, board showing) (stop func()) {
 	looking, cancel := context.WithCancel(ctx)
 	var readers sync.WaitGroup
 	reads := map[time.Duration]func(context.Context){statusEvery: f.readStatus}
-	if relayOf(p) == nil && feedOf(p) == nil {
+	if p.pair != nil {
 		reads[sequencesEvery], reads[findingsEvery] = f.readSequences, f.readFindings
 	}
 	for every, read := range reads {
@@ -88,7 +91,7 @@ func supply(ctx context.Context, p *pair.Pair, board showing) (stop func()) {
 }
 
 func (f *feeder) readStatus(ctx context.Context) {
-	view := server.View{Title: f.pair.Name}
+	view := server.View{Title: f.name}
 	status, err := f.monitor.Status(ctx)
 	var changes []pair.Followed
 	if monitor, ok := f.monitor.(*pair.Monitor); ok && err == nil {
@@ -99,7 +102,7 @@ func (f *feeder) readStatus(ctx context.Context) {
 		return
 	case errors.Is(err, pair.ErrNoPipeline):
 	case err != nil:
-		view.Findings = []health.Finding{server.Unreachable(err)}
+		view.Findings = []health.Finding{server.Unreachable("pipeline "+f.name, err)}
 	default:
 		view = viewOf(status)
 	}
@@ -137,10 +140,10 @@ func viewOf(s pair.Status) server.View {
 			Title: title, Evidence: evidence, Fix: []health.Step{{Why: fix}}})
 	}
 	if s.Outage != nil {
-		view.Findings = append(view.Findings, server.Unreachable(s.Outage))
+		view.Findings = append(view.Findings, server.Unreachable("pipeline "+s.Name, s.Outage))
 	}
 	if s.Stop != nil {
-		report("pipeline-stopped", health.Critical, "The pipeline has stopped", s.Stop.Cause+" "+s.Stop.Table, s.Stop.Remedy)
+		report("pipeline-stopped", health.Critical, "The pipeline has stopped", stopEvidence(s.Stop), s.Stop.Remedy)
 	}
 	if s.DifferedAt != nil {
 		report("ends-differ", health.Warning, "The last verify found differences", "at "+s.DifferedAt.Format(time.RFC3339), "lockstep verify shows them, and --repair mends rows.")
@@ -149,6 +152,14 @@ func viewOf(s pair.Status) server.View {
 		report("wal-budget-low", health.Warning, "Half of the WAL budget is used", fmt.Sprint(s.WAL), "Raise max_slot_wal_keep_size or --wal-budget, or give --spool.")
 	}
 	return view
+}
+
+// stopEvidence leaves out a cause that may quote a row, since the dashboard and alerts reach people who may not read those.
+func stopEvidence(stop *change.Stop) string {
+	if stop.Table+stop.Key+stop.Statement == "" && !stop.Skippable {
+		return stop.Cause
+	}
+	return "at " + cmp.Or(stop.Table, "a schema change or a transaction") + "; lockstep status has the cause"
 }
 
 // The readers below keep what they last read when they fail, since readStatus reports an outage.

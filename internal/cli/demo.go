@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -24,22 +26,27 @@ func demoCommand() *cobra.Command {
 		Use:   "demo",
 		Short: "Move a sample shop between two scratch servers, under traffic",
 		Long:  "Starts two scratch servers, puts a sample shop under traffic, then copies, streams, verifies and cuts over. It cleans up after itself.",
-		Args:  cobra.NoArgs,
+		Args:  noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if !keep {
+			if !keep && !cmd.Flags().Changed("listen") {
 				listen = ""
 			}
 			return runDemo(cmd.Context(), listen)
 		},
 	}
 	cmd.Flags().BoolVar(&keep, "keep", false, "do not cut over, but leave it running with the dashboard until Ctrl-C")
-	cmd.Flags().StringVar(&listen, "listen", ":0", "with --keep, the dashboard's `ADDR`")
+	cmd.Flags().StringVar(&listen, "listen", ":0", "as --keep, with the dashboard at `ADDR`")
 	return cmd
 }
 
 // runDemo stays up, serving the dashboard, if it is given an address.
 func runDemo(ctx context.Context, listen string) error {
 	slog.SetDefault(slog.New(slog.DiscardHandler))
+	for _, variable := range os.Environ() { // such as PGPASSWORD, which is meant for the user's own servers
+		if name, _, _ := strings.Cut(variable, "="); strings.HasPrefix(name, "PG") && name != "PGBIN" {
+			_ = os.Unsetenv(name)
+		}
+	}
 	step := func(title string) { fmt.Printf("\n== %s\n", title) }
 
 	step("Starting two scratch servers, and a shop that takes orders on the first")
@@ -57,7 +64,7 @@ func runDemo(ctx context.Context, listen string) error {
 	if err != nil {
 		return err
 	}
-	defer supply(ctx, p, board)()
+	defer supply(ctx, paired(p), board)()
 	group, ctx := errgroup.WithContext(ctx)
 	trading, closeShop := context.WithCancel(ctx)
 	defer closeShop()
@@ -111,7 +118,7 @@ func runDemo(ctx context.Context, listen string) error {
 }
 
 func demoStatus(ctx context.Context, p *pair.Pair) error {
-	stop := showProgress(ctx, p)
+	stop := showProgress(ctx, paired(p))
 	err := p.Wait(ctx)
 	if stop(); err != nil {
 		return err

@@ -14,8 +14,7 @@ func manualCommand() *cobra.Command {
 		Use:     "manual",
 		Short:   "Print the man page",
 		Example: "  lockstep manual | man -l -",
-		Hidden:  true,
-		Args:    cobra.NoArgs,
+		Args:    noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			_, err := io.WriteString(cmd.OutOrStdout(), manual(cmd.Root()))
 			return err
@@ -33,7 +32,8 @@ func manual(root *cobra.Command) string {
 	page.WriteString(".SH COMMANDS\n")
 	listCommands(&page, root)
 	page.WriteString(`.SH ENVIRONMENT
-Most flags can be given as a variable: LOCKSTEP_SOURCE for \-\-source, and so on.
+A setting that is not repeatable can be given as a variable: LOCKSTEP_SOURCE for \-\-source, and so on.
+LOCKSTEP_TOKEN guards the dashboard, and LOCKSTEP_MASK_KEY keys the masks.
 The PG* variables, .pgpass and service files work as for psql.
 PGBIN names the folder of PostgreSQL's programs.
 .SH SEE ALSO
@@ -58,7 +58,7 @@ func listCommands(page *strings.Builder, parent *cobra.Command) {
 }
 
 func describeCommand(page *strings.Builder, cmd *cobra.Command) {
-	if cmd.HasParent() {
+	if cmd.HasParent() && cmd.Long == "" {
 		fmt.Fprintf(page, "%s.\n.PP\n", roff(cmd.Short))
 	}
 	if cmd.Long != "" {

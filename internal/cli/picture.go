@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -78,7 +79,7 @@ func picture(s *health.Server) node {
 		branch := root.add("slot %s (%s): %s, %s behind, retains %s, budget left: %s",
 			slot.Name, slot.Owner, slot.State(), config.Bytes(slot.Lag), config.Bytes(slot.Retained), budgetLeft(slot))
 		if sender := s.SenderOf(slot); sender != nil {
-			branch.add("%s", strings.TrimSpace(fmt.Sprintf("sender %d: %s to %s %s", sender.PID, sender.State, sender.Application, sender.Client)))
+			branch.add("%s", strings.TrimSpace(fmt.Sprintf("sender %d: %s to %s %s", sender.PID, cmp.Or(sender.State, "connected"), sender.Application, sender.Client)))
 		}
 	}
 	for _, sub := range s.Subscriptions {

@@ -23,7 +23,7 @@ const (
 )
 
 // showProgress keeps the pipeline's status on a terminal, until the function that it returns is called.
-func showProgress(ctx context.Context, p *pair.Pair) (stop func()) {
+func showProgress(ctx context.Context, p *pipeline) (stop func()) {
 	if !screen.live {
 		return func() {}
 	}
@@ -31,7 +31,7 @@ func showProgress(ctx context.Context, p *pair.Pair) (stop func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		monitor := monitorOf(p)
+		monitor := p.monitor()
 		defer monitor.Close()
 		meters := map[string]*meter{}
 		for pause := redrawEvery / 5; pg.Sleep(ctx, pause) == nil; {

@@ -24,6 +24,15 @@ func plain(text string) string {
 	}, text)
 }
 
+// plainLines is plain for a text that is laid out in lines.
+func plainLines(text string) string {
+	lines := strings.Split(strings.ReplaceAll(text, "\t", "    "), "\n")
+	for i, line := range lines {
+		lines[i] = plain(line)
+	}
+	return strings.Join(lines, "\n")
+}
+
 func count[N int | int64](n N, noun string) string {
 	if n != 1 {
 		noun += "s"
@@ -68,7 +77,7 @@ func printStatus(s pair.Status) {
 	out := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	line := func(label, value string) { _, _ = fmt.Fprintf(out, "%s\t%s\n", label, plain(value)) }
 	line("Pipeline", fmt.Sprintf("%s: %s %s %s", s.Name, s.From, map[bool]string{false: "->", true: "<->"}[s.Back != nil], s.To))
-	line("Phase", s.Phase)
+	line("Phase", s.Phase+map[string]string{pair.PhaseDown: " (no lockstep run is up)"}[s.Phase])
 	if s.Phase != pair.PhaseFinished {
 		line("Lag", s.Lag())
 		line("WAL", fmt.Sprint(s.WAL))
@@ -126,7 +135,7 @@ func printStatus(s pair.Status) {
 	}
 	_ = out.Flush()
 	if s.Stop != nil {
-		fmt.Println("\nStopped:", s.Stop)
+		fmt.Println("\nStopped:", plainLines(s.Stop.Error()))
 	}
 }
 

@@ -6,11 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
-	"runtime/debug"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/spf13/cobra"
 
@@ -18,7 +15,6 @@ import (
 	"lockstep/internal/connect"
 	"lockstep/internal/durable"
 	"lockstep/internal/feed"
-	"lockstep/internal/pair"
 	"lockstep/internal/relay"
 	"lockstep/internal/server"
 	"lockstep/internal/sink/kafka"
@@ -33,7 +29,7 @@ The API and the dashboard are at --listen, by default 127.0.0.1:8083.`,
 		Example: `  lockstep serve -c pipelines.yaml
   lockstep serve --kafka kafka://broker:9092 &
   curl -H 'Content-Type: application/json' -d @connector.json localhost:8083/connectors`,
-		Args: cobra.NoArgs,
+		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			settings, pipelines, err := config.LoadAll(cmd.Flags())
 			if err != nil {
@@ -55,43 +51,42 @@ func serveAll(ctx context.Context, settings config.Config, pipelines []config.Co
 	}
 	w := &wall{views: map[*tile]server.View{}}
 	worker := &connect.Worker{Kafka: settings.Kafka, Defaults: settings.Properties, Dir: cmp.Or(settings.StateDir, durable.Dir())}
-	worker.Watch = func(f *feed.Feed) func() { return w.watch(ctx, &pair.Pair{Config: f.Config}) }
-	runs, pairs := map[string]func(context.Context) error{}, []*pair.Pair{}
+	worker.Watch = func(f *feed.Feed) func() { return w.watch(ctx, fed(f)) }
+	runs, listed := map[string]func(context.Context) error{}, []*pipeline{}
 	for _, one := range pipelines {
 		one.Properties = propertiesOf(one, settings.Properties)
-		p, err := pipelineOf("run", one)
+		p, err := pipelineOf(one)
 		if err == nil && runs[one.Name] != nil {
 			err = errors.New("another pipeline has this name")
 		}
 		if err != nil {
 			return fmt.Errorf("the pipeline %s: %w", one.Name, err)
 		}
-		d := driverOf(p)
-		if f, ok := d.(*feed.Feed); ok {
-			f.Patient = true
+		switch d := p.driver.(type) {
+		case *feed.Feed:
+			d.Patient = true
+		case *relay.Relay:
+			d.Patient = true
 		}
-		if r, ok := d.(*relay.Relay); ok {
-			r.Patient = true
-		}
-		runs[one.Name], pairs = func(ctx context.Context) error { return d.Run(ctx, false) }, append(pairs, p)
+		runs[one.Name], listed = func(ctx context.Context) error { return p.Run(ctx, false) }, append(listed, p)
 	}
 	settings.Listen = cmp.Or(settings.Listen, ":8083")
 	started := make(chan struct{})
 	api := worker.Handler(started)
-	var err error
-	if w.board, err = server.StartWithAPI(settings.Serving, api); err != nil {
+	board, err := server.StartWithAPI(settings.Serving, api)
+	if err != nil {
 		return err
 	}
-	defer w.board.Close()
+	defer board.Close()
 	if err := worker.Start(ctx, runs); err != nil {
 		return err
 	}
 	defer worker.Close()
 	close(started)
-	for _, p := range pairs {
+	for _, p := range listed {
 		defer w.watch(ctx, p)()
 	}
-	<-ctx.Done()
+	w.showOn(ctx, board)
 	return nil
 }
 
@@ -111,54 +106,4 @@ func sendsMessages(pipeline config.Config) bool {
 	}
 	cluster, err := kafka.Parse(pipeline.Target)
 	return err == nil && !cluster.Lossless
-}
-
-// wall shows many pipelines on one board.
-type wall struct {
-	board     *server.Board
-	mu        sync.Mutex
-	views     map[*tile]server.View
-	pipelines int64
-}
-
-// tile is one pipeline's part of a wall.
-type tile struct{ *wall }
-
-// watch does not wait for the first look, which a server that is down would hold up.
-func (w *wall) watch(ctx context.Context, p *pair.Pair) (stop func()) {
-	stops := make(chan func(), 1)
-	go func() { stops <- supply(ctx, p, &tile{w}) }()
-	w.count(1)
-	return func() { w.count(-1); go func() { (<-stops)() }() }
-}
-
-// count gives each pipeline the memory that it would have in a process of its own.
-func (w *wall) count(more int64) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.pipelines += more; os.Getenv("GOMEMLIMIT") == "" {
-		debug.SetMemoryLimit(max(w.pipelines, 1) * memoryLimit)
-	}
-}
-
-func (t *tile) Wanted() bool          { return true }
-func (t *tile) Show(view server.View) { t.update(func() { t.views[t] = view }) }
-func (t *tile) Close()                { t.update(func() { delete(t.views, t) }) }
-
-func (w *wall) update(change func()) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	change()
-	all := server.View{Title: "serve", Ready: true}
-	views := slices.SortedFunc(maps.Values(w.views), func(a, b server.View) int { return strings.Compare(a.Title, b.Title) })
-	for _, view := range slices.CompactFunc(views, func(a, b server.View) bool { return a.Title == b.Title }) {
-		all.Ready, all.Recopies = all.Ready && view.Ready, all.Recopies+view.Recopies
-		all.Streams, all.Findings = append(all.Streams, view.Streams...), append(all.Findings, view.Findings...)
-		all.SchemaChanges = append(all.SchemaChanges, view.SchemaChanges...)
-		for _, table := range view.Tables {
-			table.Name = view.Title + ": " + table.Name
-			all.Tables = append(all.Tables, table)
-		}
-	}
-	w.board.Show(all)
 }

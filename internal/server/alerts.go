@@ -20,6 +20,9 @@ const (
 	alertRetry   = 2 * time.Second
 )
 
+// alertClient follows no redirect, which would turn the POST into a GET that succeeds and tells nobody.
+var alertClient = &http.Client{CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+
 // alert is what the webhook is sent.
 type alert struct {
 	Status string `json:"status"` // firing or resolved
@@ -128,7 +131,7 @@ func (a *alerter) post(status, title string, f health.Finding) error {
 	var response *http.Response
 	if err == nil {
 		request.Header.Set("Content-Type", "application/json")
-		response, err = http.DefaultClient.Do(request)
+		response, err = alertClient.Do(request)
 	}
 	if withURL, ok := errors.AsType[*url.Error](err); ok { // a webhook's URL is often its secret
 		return withURL.Err

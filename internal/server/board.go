@@ -14,6 +14,7 @@ import (
 	"net"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -25,8 +26,6 @@ import (
 var page embed.FS
 
 const (
-	// kept is how many samples the charts have: ten minutes of a pipeline.
-	kept = 600
 	// staleAfter is how old a view may be and still count as ready.
 	staleAfter = 30 * time.Second
 	// rowsShown keeps the page small with ten thousand tables or sequences.
@@ -45,17 +44,7 @@ type Board struct {
 	mu      sync.Mutex
 	view    View
 	shown   time.Time
-	history []sample
-}
-
-// sample is one point of the charts. With several streams it has the worst lag and retention, and the total throughput.
-type sample struct {
-	At         int64   `json:"at"` // Unix milliseconds
-	LagSeconds float64 `json:"lag_seconds"`
-	LagBytes   int64   `json:"lag_bytes"`
-	Throughput float64 `json:"throughput"` // bytes a second, of WAL passed and of tables copied
-	Retained   int64   `json:"retained_bytes"`
-	Budget     int64   `json:"budget_bytes"`
+	history history
 }
 
 // Start listens, and sends alerts, if the settings ask for that.
@@ -88,6 +77,9 @@ func listen(settings config.Serving) (net.Listener, error) {
 	if err != nil { // just a port
 		host, port = "", settings.Listen
 	}
+	if _, err := strconv.ParseUint(port, 10, 16); err != nil {
+		return nil, errors.New("--listen takes a port, or an address and a port, such as :8080 or 0.0.0.0:8080")
+	}
 	if host == "" {
 		host = "127.0.0.1"
 	}
@@ -102,7 +94,7 @@ func listen(settings config.Serving) (net.Listener, error) {
 	}
 	listener, err := net.Listen("tcp", net.JoinHostPort(host, port))
 	if err != nil {
-		return nil, fmt.Errorf("--listen takes an address such as :8080 that is free: %w", err)
+		return nil, fmt.Errorf("--listen must name a free port of this machine: %w", err)
 	}
 	if settings.TLSCert != "" {
 		listener = tls.NewListener(listener, &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12})
@@ -131,33 +123,11 @@ func (b *Board) Close() {
 func (b *Board) Show(view View) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	now := time.Now()
-	point := sample{At: now.UnixMilli()}
-	moved := copied(view) - copied(b.view)
-	if moved < 0 || len(b.view.Tables) == 0 {
-		moved = 0
-	}
-	for _, s := range view.Streams {
-		point.LagSeconds, point.LagBytes = max(point.LagSeconds, s.LagSeconds), max(point.LagBytes, s.LagBytes)
-		point.Retained, point.Budget = max(point.Retained, s.Retained), max(point.Budget, s.Budget)
-		for _, earlier := range b.view.Streams {
-			if earlier.Name == s.Name && earlier.From == s.From && earlier.Position != 0 && s.Position > earlier.Position {
-				moved += float64(s.Position - earlier.Position)
-			}
-		}
-	}
-	point.Throughput = moved / now.Sub(b.shown).Seconds()
-	b.view, b.shown, b.history = view, now, append(b.history[max(len(b.history)+1-kept, 0):], point)
+	b.view, b.shown = view, time.Now()
+	b.history.add(view, b.shown)
 	if b.alerts != nil {
 		b.alerts.update(view)
 	}
-}
-
-func copied(view View) (bytes float64) {
-	for _, t := range view.Tables {
-		bytes += float64(t.Bytes) * t.Copied
-	}
-	return bytes
 }
 
 func (b *Board) current() (view View, fresh bool) {
@@ -205,7 +175,7 @@ func (b *Board) guard(next http.Handler) http.Handler {
 		}
 		host, _, err := net.SplitHostPort(r.Host)
 		if err != nil {
-			host = r.Host
+			host = strings.Trim(r.Host, "[]")
 		}
 		switch got := sha256.Sum256([]byte(token)); {
 		case b.token == "" && !loopback(host):
@@ -226,7 +196,7 @@ func (b *Board) serveView(w http.ResponseWriter, _ *http.Request) {
 		TableCount    int      `json:"table_count"`
 		SequenceCount int      `json:"sequence_count"`
 		History       []sample `json:"history"`
-	}{b.view, len(b.view.Tables), len(b.view.Sequences), slices.Clone(b.history)}
+	}{b.view, len(b.view.Tables), len(b.view.Sequences), slices.Clone(b.history.samples)}
 	b.mu.Unlock()
 	reply.Tables = first(reply.Tables, func(t Table) bool { return t.Copied < 1 })
 	reply.Sequences = first(reply.Sequences, func(s Sequence) bool { return !s.Safe })

@@ -68,8 +68,12 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	gauge(copyMetric, size)
 	gauge(copiedMetric, copied(view))
 	out <- prometheus.MustNewConstMetric(recopiesMetric, prometheus.CounterValue, float64(view.Recopies))
+	conflicts := map[[4]string]int64{} // two pipelines may meet them in one table, and a series may appear only once
 	for _, c := range view.ConflictCounts {
-		out <- prometheus.MustNewConstMetric(conflictsMetric, prometheus.CounterValue, float64(c.Count), c.On, c.Table, c.Kind, c.Outcome)
+		conflicts[[4]string{c.On, c.Table, c.Kind, c.Outcome}] += c.Count
+	}
+	for labels, count := range conflicts {
+		out <- prometheus.MustNewConstMetric(conflictsMetric, prometheus.CounterValue, float64(count), labels[:]...)
 	}
 	gauge(sequencesMetric, count(view.Sequences, func(s Sequence) bool { return !s.Safe }))
 	if view.Verified != nil {

@@ -4,6 +4,8 @@ package server
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"lockstep/internal/health"
@@ -81,16 +83,42 @@ type ConflictCount struct {
 	Count   int64  `json:"count"`
 }
 
+// Combine shows several pipelines as one. Its last verify is the oldest of those that have had one.
+func Combine(title string, views []View) View {
+	all := View{Title: title, Ready: true}
+	slices.SortFunc(views, func(a, b View) int { return strings.Compare(a.Title, b.Title) })
+	for _, view := range slices.CompactFunc(views, func(a, b View) bool { return a.Title == b.Title }) { // as while one is replaced
+		all.Ready, all.Recopies = all.Ready && view.Ready, all.Recopies+view.Recopies
+		all.Streams, all.Findings = append(all.Streams, view.Streams...), append(all.Findings, view.Findings...)
+		all.SchemaChanges, all.Conflicts = append(all.SchemaChanges, view.SchemaChanges...), append(all.Conflicts, view.Conflicts...)
+		all.ConflictCounts = append(all.ConflictCounts, view.ConflictCounts...)
+		for _, table := range view.Tables {
+			table.Name = view.Title + ": " + table.Name
+			all.Tables = append(all.Tables, table)
+		}
+		for _, sequence := range view.Sequences {
+			sequence.Name = view.Title + ": " + sequence.Name
+			all.Sequences = append(all.Sequences, sequence)
+		}
+		if view.Verified != nil && (all.Verified == nil || view.Verified.Before(*all.Verified)) {
+			all.Verified = view.Verified
+		}
+	}
+	slices.SortStableFunc(all.SchemaChanges, func(a, b SchemaChange) int { return b.At.Compare(a.At) })
+	slices.SortStableFunc(all.Conflicts, func(a, b Conflict) int { return b.At.Compare(a.At) })
+	return all
+}
+
 // Unreachable is the finding for a look that failed.
-func Unreachable(err error) health.Finding {
-	return health.Finding{Kind: "unreachable", Severity: health.Critical, Subject: "connection", Title: "A database cannot be read", Evidence: err.Error()}
+func Unreachable(subject string, err error) health.Finding {
+	return health.Finding{Kind: "unreachable", Severity: health.Critical, Subject: subject, Title: "A database cannot be read", Evidence: err.Error()}
 }
 
 // DiagnosisView shows a diagnosis, or the failure to get one.
 func DiagnosisView(d *health.Diagnosis, err error) View {
 	view := View{Title: "doctor"}
 	if err != nil {
-		view.Findings = []health.Finding{Unreachable(err)}
+		view.Findings = []health.Finding{Unreachable("connection", err)}
 		return view
 	}
 	view.Findings, view.Ready = d.Findings, len(d.Findings) == 0 || d.Findings[0].Severity != health.Critical
