@@ -125,7 +125,11 @@ func sourceOf(p *debezium.Properties) string {
 			text += fmt.Sprintf(" %s='%s'", keyword, quote.Replace(value))
 		}
 	}
-	add("host", p.Required("database.hostname"))
+	host := p.Required("database.hostname")
+	if strings.ContainsAny(host, `/\@`) { // where the server would take the caller for the process's own user
+		p.Refuse("database.hostname", "must be a host's name or address, and not a socket's folder")
+	}
+	add("host", host)
 	add("user", p.Required("database.user"))
 	add("dbname", p.Required("database.dbname"))
 	add("sslmode", p.Choice("database.sslmode", "prefer", "disable", "allow", "require", "verify-ca", "verify-full"))

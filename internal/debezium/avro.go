@@ -1,35 +1,24 @@
 package debezium
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
-	"io"
 	"math"
-	"net/http"
-	"net/url"
 	"strings"
-	"time"
-
-	"lockstep/internal/change"
-	"lockstep/internal/pg"
 )
 
 // avroConverter writes what Confluent's AvroConverter does: a zero, the schema's ID in the registry, and the value.
 type avroConverter struct {
 	side        string // "key" or "value"
-	registry    string
-	credentials string // user:password
-	lookUp      bool   // only: someone else registers the schemas
+	registry    registry
 	replaceNull bool
 }
 
 func (c avroConverter) convert(ctx context.Context, out []byte, topic string, d datum) ([]byte, error) {
 	if d.preamble[topic] == nil {
-		id, err := c.register(ctx, topic+"-"+c.side, avroSchema(nil, d.schema, map[string]bool{}, true))
+		id, err := c.registry.register(ctx, topic+"-"+c.side, avroSchema(nil, d.schema, map[string]bool{}, true))
 		if err != nil {
 			return nil, err
 		}
@@ -39,44 +28,6 @@ func (c avroConverter) convert(ctx context.Context, out []byte, topic string, d 
 		d.preamble[topic] = binary.BigEndian.AppendUint32([]byte{0}, id)
 	}
 	return c.required(append(out, d.preamble[topic]...), d.schema, &d.value), nil
-}
-
-func (c avroConverter) register(ctx context.Context, subject string, definition []byte) (uint32, error) {
-	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
-	defer cancel()
-	path := "/subjects/" + url.PathEscape(subject)
-	if !c.lookUp {
-		path += "/versions"
-	}
-	body, _ := json.Marshal(map[string]string{"schema": string(definition)})
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.registry+path, bytes.NewReader(body))
-	if err != nil {
-		return 0, err
-	}
-	request.Header.Set("Content-Type", "application/vnd.schemaregistry.v1+json")
-	if user, password, given := strings.Cut(c.credentials, ":"); given {
-		request.SetBasicAuth(user, password)
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return 0, fmt.Errorf("cannot reach the schema registry: %w: %w", err, pg.ErrRetry)
-	}
-	defer response.Body.Close()
-	var reply struct {
-		ID      *uint32
-		Message string
-	}
-	_ = json.NewDecoder(io.LimitReader(response.Body, 16<<20)).Decode(&reply) // the status says enough
-	cause := fmt.Sprintf("the schema registry answered %s for the subject %s: %.500s", response.Status, subject, reply.Message)
-	switch code := response.StatusCode; {
-	case code == http.StatusOK && reply.ID != nil:
-		return *reply.ID, nil
-	case code >= http.StatusInternalServerError || code == http.StatusTooManyRequests:
-		return 0, fmt.Errorf("%s: %w", cause, pg.ErrRetry)
-	case code == http.StatusConflict:
-		return 0, &change.Stop{Cause: cause, Remedy: "the table's new shape breaks the subject's compatibility rule: once consumers are ready, set that to NONE and run again"}
-	}
-	return 0, &change.Stop{Cause: cause, Remedy: "check the registry's URL and credentials, and that schema.name.adjustment.mode and field.name.adjustment.mode are avro"}
 }
 
 var avroNames = [...]string{"boolean", "int", "int", "long", "float", "double", "string", "bytes", "array", "map", "record"}

@@ -85,7 +85,7 @@ func (o *Options) array(catalog *Catalog, element uint32, modifier int32) (mappi
 		t = catalog.Types[t.Base]
 	}
 	delimiter := delimiters[t.Name]
-	return mapping{schema: arrayOf(of.schema), parse: func(a *arena, in []byte) (v value, err error) {
+	return mapping{schema: arrayOf(of.schema), rounding: of.rounding, parse: func(a *arena, in []byte) (v value, err error) {
 		items, flat := pgtext.Array(nil, in)
 		if !flat {
 			return v, errDimensions

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -37,7 +35,7 @@ type Encoder struct {
 	arena    arena
 	buffer   []byte
 	values   []change.Value
-	warned   map[string]bool
+	current  origin
 	misfit   bool // the event has a verbatim value
 	constant struct{ version, connector, name, database, no value }
 	others   otherSchemas
@@ -46,7 +44,7 @@ type Encoder struct {
 
 // NewEncoder returns an encoder that hands its messages to send.
 func (o *Options) NewEncoder(catalog *Catalog, send func(context.Context, Message) error) *Encoder {
-	e := &Encoder{Options: o, Catalog: catalog, Send: send, tables: map[uint32]*table{}, warned: map[string]bool{}, others: o.newOtherSchemas()}
+	e := &Encoder{Options: o, Catalog: catalog, Send: send, tables: map[uint32]*table{}, others: o.newOtherSchemas()}
 	c := &e.constant
 	c.version, c.connector, c.name, c.database, c.no = text(Version), text("postgresql"), text(o.Prefix), text(catalog.Database), text("false")
 	c.no.set = o.native // Debezium leaves it to the default
@@ -59,25 +57,35 @@ func (e *Encoder) Refresh(catalog *Catalog) {
 	clear(e.tables)
 }
 
+// snapshotTables is how many tables an encoder of a snapshot remembers. It soon has no more use for each.
+const snapshotTables = 256
+
 // Change sends a changed row, a truncation, or if the place is in a snapshot, a row that was read.
 func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err error) {
 	e.arena.reset()
 	e.misfit = false
 	t := e.tables[c.Layout.Table.ID]
 	if t == nil || t.layout != c.Layout {
-		if t, err = e.describe(e.Catalog, c.Layout, nil); err != nil {
+		if t, err = e.describe(c.Layout, nil); err != nil {
 			return &change.Stop{Table: c.Layout.Table.String(), Position: at.Commit, Cause: "cannot send a table: " + err.Error(),
 				Remedy: "set include.unknown.datatypes=true, or choose another key with message.key.columns"}
 		}
+		if at.Snapshot != "" && len(e.tables) >= snapshotTables {
+			clear(e.tables)
+		}
 		e.tables[c.Layout.Table.ID] = t
+		e.lose(t.losses...)
 	}
+	e.current = origin{t, c, at.Commit}
+	defer func() { e.current = origin{} }()
 	err = e.change(ctx, t, c, at)
 	if column, ok := errors.AsType[nullError](err); ok {
-		e.tables[c.Layout.Table.ID], _ = e.describe(e.Catalog, c.Layout, append(t.nullable, string(column)))
+		e.tables[c.Layout.Table.ID], _ = e.describe(c.Layout, append(t.nullable, string(column)))
 		return e.Change(ctx, c, at)
 	}
 	if stop, ok := errors.AsType[*change.Stop](err); ok && stop.Table == "" {
-		stop.Table, stop.Key, stop.Position = t.layout.Table.String(), t.keyText(c), at.Commit
+		row := e.current.stop()
+		stop.Table, stop.Key, stop.Position = row.Table, row.Key, row.Position
 	}
 	return err
 }
@@ -92,7 +100,11 @@ func (e *Encoder) change(ctx context.Context, t *table, c *change.Change, at *Pl
 	if at.Snapshot != "" {
 		op = 'r'
 	}
-	if e.skipped[op] || t.envelope == nil {
+	if t.envelope == nil {
+		return nil
+	}
+	if e.skipped[op] {
+		e.lose(loss{skipLosses[op], t.collection})
 		return nil
 	}
 	before, err := e.row(t, c.Old, true, value{})
@@ -165,11 +177,15 @@ func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value
 		case in.Unchanged():
 			if *out, e.misfit = c.unavailable, e.misfit || c.unavailable.verbatim; !out.set {
 				err = errors.New("it was left out of an update, and its type has no mark for that; set lockstep.toast=fetch")
+			} else {
+				e.loseValue(t, c, marked)
 			}
 		case in.Null() && c.required && (!old || c.identity):
 			return v, nullError(c.name)
 		case in.Null() || old && !c.identity:
-			*out = c.absent
+			if *out = c.absent; !old && c.fallback.set && e.replacesNull {
+				e.loseValue(t, c, defaulted)
+			}
 		default:
 			*out, err = c.parse(&e.arena, in.Bytes())
 		}
@@ -184,10 +200,7 @@ func (e *Encoder) row(t *table, row change.Row, old bool, before value) (v value
 			return v, &change.Stop{Cause: fmt.Sprintf("cannot send the column %s: %v", c.name, err),
 				Remedy: "change that setting, leave the column out with column.exclude.list, or send such values as null with event.converting.failure.handling.mode=warn"}
 		}
-		if name := t.collection + "." + c.name; !e.warned[name] {
-			slog.Warn("values that cannot be converted are being sent as null", "column", name, "because", err)
-			e.warned[name] = true
-		}
+		e.loseValue(t, c, nulled)
 		*out, err = c.absent, nil
 	}
 	return v, nil
@@ -204,48 +217,31 @@ func (e *Encoder) pick(row value, columns []int) value {
 	return v
 }
 
-// keyText names a row for people.
-func (t *table) keyText(c *change.Change) string {
-	row := c.New
+// origin is the change that is being sent.
+type origin struct {
+	table  *table
+	change *change.Change
+	commit change.LSN
+}
+
+// stop names the row for people.
+func (o origin) stop() change.Stop {
+	if o.table == nil {
+		return change.Stop{}
+	}
+	row := o.change.New
 	if row == nil {
-		row = c.Old
+		row = o.change.Old
 	}
-	var parts []string
-	for i := 0; row != nil && i < len(t.keys); i++ {
-		column := t.columns[t.keys[i]]
-		parts = append(parts, fmt.Sprintf("%s = %.200s", column.name, row.Values(nil)[column.place].Bytes()))
+	var key []string
+	if row != nil {
+		values := row.Values(nil)
+		for _, i := range o.table.keys {
+			column := &o.table.columns[i]
+			key = append(key, fmt.Sprintf("%s = %.200s", column.name, values[column.place].Bytes()))
+		}
 	}
-	return strings.Join(parts, ", ")
-}
-
-func sourceSchema() *schema {
-	snapshot := named(kindString, "io.debezium.data.Enum",
-		[2]string{"allowed", "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental"})
-	snapshot.optional, snapshot.fallback = true, text("false")
-	word, long := plain(kindString), optional(kindInt64)
-	return structOf("io.debezium.connector.postgresql.Source", 1, field{"version", word}, field{"connector", word}, field{"name", word},
-		field{"ts_ms", plain(kindInt64)}, field{"snapshot", snapshot}, field{"db", word}, field{"sequence", optional(kindString)},
-		field{"ts_us", long}, field{"ts_ns", long}, field{"schema", word}, field{"table", word}, field{"txId", long}, field{"lsn", long},
-		field{"xmin", long}, field{"origin", optional(kindString)}, field{"origin_lsn", long})
-}
-
-func (e *Encoder) source(at *Place, schema, table value) value {
-	a, c := &e.arena, &e.constant
-	sequence := append(a.bytes, "[null"...)
-	if at.Previous != 0 {
-		sequence = append(strconv.AppendUint(append(a.bytes, `["`...), uint64(at.Previous), 10), '"')
-	}
-	sequence = append(strconv.AppendUint(append(sequence, `,"`...), uint64(at.LSN), 10), `"]`...)
-	v := a.list(16)
-	copy(v.items, []value{c.version, c.connector, c.name, integer(at.Time.UnixMilli()), c.no, c.database, a.keep(sequence),
-		integer(at.Time.UnixMicro()), integer(at.Time.UnixNano()), schema, table, {set: at.ID != 0, number: int64(at.ID)}, integer(int64(at.LSN))})
-	if at.Snapshot != "" {
-		v.items[4] = a.keep(append(a.bytes, at.Snapshot...))
-	}
-	if at.Origin != "" {
-		v.items[14], v.items[15] = text(at.Origin), integer(int64(at.OriginLSN))
-	}
-	return v
+	return change.Stop{Table: o.table.layout.Table.String(), Key: strings.Join(key, ", "), Position: o.commit}
 }
 
 // emit passes a record through the transforms and the converters.
@@ -278,7 +274,7 @@ func (e *Encoder) emit(ctx context.Context, r record) (err error) {
 	if cap(out) <= 1<<20 {
 		e.buffer, out = out, append([]byte{}, out...)
 	}
-	m := Message{Topic: r.topic, Headers: r.headers, Time: r.time, Pinned: r.topic == e.heartbeatTopic}
+	m := Message{Topic: r.topic, Headers: r.headers, Time: r.time, Pinned: r.topic == e.heartbeatTopic, from: e}
 	if r.key.schema != nil && r.key.set {
 		m.Key = out[:split:split]
 	}

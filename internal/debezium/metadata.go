@@ -5,7 +5,6 @@ package debezium
 import (
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"lockstep/internal/change"
@@ -13,6 +12,7 @@ import (
 
 type otherSchemas struct {
 	transactionKey, transaction, heartbeatKey, heartbeat, messageKey, message, ddlKey, ddl *schema
+	source, block                                                                          *schema // which the envelopes of all tables share
 }
 
 func blockSchema() *schema {
@@ -27,6 +27,7 @@ func (o *Options) newOtherSchemas() otherSchemas {
 	column := structOf("lockstep.Column", 1, field{"name", word}, field{"type", word}, field{"optional", plain(kindBoolean)}, field{"default", optional(kindString)})
 	shape := structOf("lockstep.Table", 1, field{"schema", word}, field{"name", word}, field{"key", arrayOf(word)}, field{"columns", arrayOf(column)}).orNull()
 	return otherSchemas{
+		source: sourceSchema(), block: blockSchema(),
 		transactionKey: structOf(common+"TransactionMetadataKey", 1, field{"id", word}),
 		transaction: structOf(common+"TransactionMetadataValue", 1, field{"status", word}, field{"id", word}, field{"event_count", optional(kindInt64)},
 			field{"data_collections", arrayOf(collection.orNull()).orNull()}, field{"ts_ms", long}),
@@ -46,7 +47,7 @@ func (o *Options) newOtherSchemas() otherSchemas {
 type tally struct {
 	total       int64
 	collections []string
-	counts      []int64
+	counts      map[string]int64
 }
 
 func transactionID(at *Place, lsn change.LSN) value {
@@ -60,15 +61,14 @@ func (e *Encoder) count(ctx context.Context, collection string, at *Place) (bloc
 	}
 	t := &e.tally
 	if t.total == 0 {
+		t.counts = map[string]int64{}
 		err = e.boundary(ctx, "BEGIN", transactionID(at, at.Begin), value{}, value{}, at)
 	}
-	i := slices.Index(t.collections, collection)
-	if i < 0 {
-		i, t.collections, t.counts = len(t.counts), append(t.collections, collection), append(t.counts, 0)
+	if t.counts[collection]++; t.counts[collection] == 1 {
+		t.collections = append(t.collections, collection)
 	}
 	t.total++
-	t.counts[i]++
-	return list(transactionID(at, at.LSN), integer(t.total), integer(t.counts[i])), err
+	return list(transactionID(at, at.LSN), integer(t.total), integer(t.counts[collection])), err
 }
 
 // Commit ends the transaction whose events have been sent.
@@ -78,8 +78,8 @@ func (e *Encoder) Commit(ctx context.Context, at *Place) error {
 		return nil
 	}
 	collections := list()
-	for i, name := range t.collections {
-		collections.items = append(collections.items, list(text(name), integer(t.counts[i])))
+	for _, name := range t.collections {
+		collections.items = append(collections.items, list(text(name), integer(t.counts[name])))
 	}
 	return e.boundary(ctx, "END", transactionID(at, at.End), integer(t.total), collections, at)
 }

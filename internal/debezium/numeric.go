@@ -30,7 +30,11 @@ func parseFloat(size int) parser {
 func (o *Options) numeric(precision, scale int) mapping {
 	switch {
 	case o.decimals == "double":
-		return mapping{schema: plain(kindDouble), parse: parseFloat(64), blank: "0"}
+		m := mapping{schema: plain(kindDouble), parse: parseFloat(64), blank: "0"}
+		if precision == 0 || precision > 15 { // the digits that a double always keeps
+			m.rounding = doubled
+		}
+		return m
 	case o.decimals == "string":
 		return mapping{schema: plain(kindString), blank: "0", parse: func(_ *arena, in []byte) (value, error) {
 			switch string(in) {

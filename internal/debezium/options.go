@@ -3,14 +3,14 @@ package debezium
 import (
 	"crypto/rand"
 	"maps"
-	"net/url"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 )
 
-// Options say what is sent, and in which form. They are not modified once read.
+// Options say what is sent, and in which form. They are safe for concurrent use.
 type Options struct {
 	Prefix     string
 	Heartbeat  time.Duration // zero for none
@@ -29,6 +29,7 @@ type Options struct {
 	keys, values                                  converter
 	context                                       []Header
 	transforms                                    []step
+	reported                                      sync.Map // of each loss that has happened
 }
 
 type keyColumn struct{ table, column *regexp.Regexp }
@@ -49,6 +50,7 @@ func ParseOptions(prefix string, given map[string]string, native bool) (*Options
 		p.Refuse("topic.prefix", "must be made of letters, digits, dots, dashes and underscores")
 	}
 	o.schemas, o.tables, o.columns, o.prefixes = p.filter("schema"), p.filter("table"), p.filter("column"), p.filter("message.prefix")
+	p.Flag(clearRegistry, false) // which a worker may set for connectors that have no registry too
 	o.keys, o.values = o.readConverter(p, "key"), o.readConverter(p, "value")
 	o.readTypes(p)
 	o.readEvents(p)
@@ -133,20 +135,16 @@ func (o *Options) readConverter(p *Properties, side string) converter {
 	case stringClass:
 		return stringConverter{}
 	case avroClass:
-		p.Choice(name+".basic.auth.credentials.source", "USER_INFO")
-		c := avroConverter{side: side, registry: strings.TrimSuffix(p.Required(name+".schema.registry.url"), "/"), credentials: p.Text(name+".basic.auth.user.info", ""),
-			lookUp: !p.Flag(name+".auto.register.schemas", true), replaceNull: !p.Flag(name+".ignore.default.for.nullables", o.native)}
-		if u, err := url.Parse(c.registry); c.registry != "" && (err != nil || u.User != nil || !strings.HasPrefix(u.Scheme, "http") || strings.Contains(c.registry, ",")) {
-			p.Refuse(name+".schema.registry.url", "must be one http:// or https:// URL, with any password in "+name+".basic.auth.user.info")
-		}
-		o.replacesNull = c.replaceNull
+		c := avroConverter{side: side, registry: readRegistry(p, name), replaceNull: !p.Flag(name+".ignore.default.for.nullables", o.native)}
+		o.replacesNull = c.replaceNull && side == "value"
 		return c
 	case jsonClass:
 	default:
 		p.Refuse(name, "can only be "+jsonClass+", "+stringClass+" or "+avroClass)
 	}
-	o.replacesNull = p.Flag(name+".replace.null.with.default", !o.native)
-	return jsonConverter{schemas: p.Flag(name+".schemas.enable", true), replaceNull: o.replacesNull, numeric: p.Choice(name+".decimal.format", "BASE64", "NUMERIC") == "NUMERIC"}
+	replaceNull := p.Flag(name+".replace.null.with.default", !o.native)
+	o.replacesNull = replaceNull && side == "value"
+	return jsonConverter{schemas: p.Flag(name+".schemas.enable", true), replaceNull: replaceNull, numeric: p.Choice(name+".decimal.format", "BASE64", "NUMERIC") == "NUMERIC"}
 }
 
 // JSON reports whether both keys and values are JSON.

@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"lockstep/internal/change"
 )
 
 // kind is one of Kafka Connect's literal types.
@@ -163,6 +165,16 @@ type Message struct {
 	Headers    []Header
 	Time       time.Time // zero for when it is sent
 	Pinned     bool      // to the first partition, like all of its topic
+
+	from *Encoder
+}
+
+// Origin names the row that the message is about, if any, for an error. Call it before Send returns.
+func (m Message) Origin() change.Stop {
+	if m.from == nil {
+		return change.Stop{}
+	}
+	return m.from.current.stop()
 }
 
 // Header is a header of a Message.

@@ -1,46 +1,13 @@
 package debezium
 
 import (
-	"context"
 	"errors"
 	"regexp"
 	"slices"
 	"strings"
 
 	"lockstep/internal/change"
-	"lockstep/internal/pg"
 )
-
-// Catalog is what the format needs to know of a database, besides the shapes of its tables.
-type Catalog struct {
-	Database string
-	Types    map[uint32]Type
-	Uniques  map[uint32][]string // a unique index of each table that has no primary key
-}
-
-// Type is a row of pg_type.
-type Type struct {
-	Name     string
-	Element  uint32 // of an array
-	Base     uint32 // of a domain
-	Modifier int32
-	Enum     bool
-	Labels   []string
-}
-
-// ReadCatalog reads it as it is now.
-func ReadCatalog(ctx context.Context, conn *pg.Conn) (*Catalog, error) {
-	return pg.Value[*Catalog](ctx, conn, `SELECT json_build_object('database', current_database(),
-		'types', (SELECT json_object_agg(t.oid, json_build_object('name', t.typname, 'base', t.typbasetype::bigint, 'modifier', t.typtypmod,
-				'element', CASE WHEN e.typarray = t.oid THEN e.oid::bigint END, 'enum', t.typtype = 'e',
-				'labels', CASE WHEN t.typtype = 'e' THEN ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) END))
-			FROM pg_type t LEFT JOIN pg_type e ON e.oid = t.typelem WHERE t.typrelid = 0 AND coalesce(e.typrelid, 0) = 0),
-		'uniques', (SELECT json_object_agg(indrelid, names) FROM (
-			SELECT DISTINCT ON (indrelid) indrelid, ARRAY(SELECT attname FROM generate_series(0, indnkeyatts - 1) n, pg_attribute
-				WHERE attrelid = indrelid AND attnum = indkey[n] ORDER BY n) AS names
-			FROM pg_index i JOIN pg_class c ON c.oid = indexrelid WHERE indrelid >= 16384 AND indisunique AND indisvalid AND indexprs IS NULL
-				AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = i.indrelid AND indisprimary) ORDER BY indrelid, relname) first))`)
-}
 
 // table is how the rows of one layout are written.
 type table struct {
@@ -54,6 +21,7 @@ type table struct {
 	shown         []int // those in the value
 	oldHasKey     bool
 	nullable      []string // whatever the catalog says
+	losses        []loss   // that every row has
 }
 
 type column struct {
@@ -64,10 +32,11 @@ type column struct {
 	required    bool
 	absent      value
 	unavailable value
+	lost        []lossKind // that have been reported
 }
 
-func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []string) (*table, error) {
-	source := layout.Table
+func (e *Encoder) describe(layout *change.Layout, nullable []string) (*table, error) {
+	o, catalog, source := e.Options, e.Catalog, layout.Table
 	t := &table{layout: layout, collection: source.Schema + "." + source.Name, schema: text(source.Schema), name: text(source.Name), oldHasKey: true, nullable: nullable}
 	if !o.Takes(source.Schema, source.Name) {
 		return t, nil
@@ -82,8 +51,15 @@ func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []s
 		if !known {
 			m = o.unknown()
 		}
-		if !known && !o.includes(catalog, f.TypeID) || !shown && !slices.Contains(keyNames, f.Name) {
+		if !shown && !slices.Contains(keyNames, f.Name) {
 			continue
+		}
+		if !known && !o.includes(catalog, f.TypeID) {
+			t.losses = append(t.losses, loss{omitted, t.collection + "." + f.Name})
+			continue
+		}
+		if m.rounding != "" {
+			t.losses = append(t.losses, loss{m.rounding, t.collection + "." + f.Name})
 		}
 		c := column{mapping: m, name: f.Name, place: place, identity: f.Identity || layout.Full}
 		if shape := source.Column(f.Name); shape != nil && !slices.Contains(nullable, f.Name) {
@@ -117,15 +93,18 @@ func (o *Options) describe(catalog *Catalog, layout *change.Layout, nullable []s
 		t.oldHasKey = t.oldHasKey && t.columns[i].identity
 	}
 	t.envelope = structOf(o.adjustSchema(t.topic+".Envelope"), 2, field{"before", row}, field{"after", row},
-		field{"source", sourceSchema()}, field{"transaction", blockSchema()}, field{"op", plain(kindString)},
+		field{"source", e.others.source}, field{"transaction", e.others.block}, field{"op", plain(kindString)},
 		field{"ts_ms", optional(kindInt64)}, field{"ts_us", optional(kindInt64)}, field{"ts_ns", optional(kindInt64)})
 	return t, nil
 }
 
 func (o *Options) keyOf(catalog *Catalog, t *change.Table) (names []string) {
 	for _, custom := range o.keyColumns {
+		if !custom.table.MatchString(t.Schema + "." + t.Name) {
+			continue
+		}
 		for _, c := range t.Columns {
-			if custom.table.MatchString(t.Schema+"."+t.Name) && custom.column.MatchString(c.Name) && !slices.Contains(names, c.Name) {
+			if custom.column.MatchString(c.Name) && !slices.Contains(names, c.Name) {
 				names = append(names, c.Name)
 			}
 		}

@@ -52,7 +52,7 @@ func (o *Options) date() mapping {
 func (o *Options) timestamp(precision int) mapping {
 	if o.times == "connect" || precision <= 3 {
 		millis := func(t time.Time) (int64, error) { return t.UnixMilli(), nil }
-		return counted(named(kindInt64, o.temporalName("Timestamp", timestampName)), millis, -9223372036832400000, 9223372036825200000)
+		return counted(named(kindInt64, o.temporalName("Timestamp", timestampName)), millis, -9223372036832400000, 9223372036825200000).at(o, precision)
 	}
 	return counted(named(kindInt64, "io.debezium.time.MicroTimestamp"), func(t time.Time) (int64, error) {
 		if t.Unix() >= math.MaxInt64/1_000_000 {
@@ -67,7 +67,15 @@ func (o *Options) timeOfDay(precision int) mapping {
 	if o.times == "connect" || o.times == "adaptive" && precision <= 3 {
 		s, unit = named(kindInt32, o.temporalName("Time", timeName)), 1000
 	}
-	return mapping{schema: s, blank: "00:00", parse: func(_ *arena, in []byte) (value, error) { return integer(pgtext.Clock(in) / unit), nil }}
+	return mapping{schema: s, blank: "00:00", parse: func(_ *arena, in []byte) (value, error) { return integer(pgtext.Clock(in) / unit), nil }}.at(o, precision)
+}
+
+// at notes whether a time with so many decimals is cut short.
+func (m mapping) at(o *Options, precision int) mapping {
+	if o.times == "connect" && precision > 3 {
+		m.rounding = shortened
+	}
+	return m
 }
 
 func zonedTimestamp(precision int) mapping {
@@ -126,7 +134,7 @@ func (o *Options) interval() mapping {
 			return a.keep(fmt.Appendf(a.bytes, "P%dY%dM%dDT%dH%dM%sS", months/12, months%12, days, micros/3600_000_000, micros/60_000_000%60, seconds)), err
 		}}
 	}
-	return mapping{schema: named(kindInt64, "io.debezium.time.MicroDuration"), blank: "00:00", parse: func(_ *arena, in []byte) (value, error) {
+	return mapping{schema: named(kindInt64, "io.debezium.time.MicroDuration"), blank: "00:00", rounding: averaged, parse: func(_ *arena, in []byte) (value, error) {
 		months, days, micros, err := span(in)
 		if math.Abs(float64(months)*microsPerMonth+float64(days)*microsPerDay+float64(micros)) >= math.MaxInt64 {
 			err = errRange

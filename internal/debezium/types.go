@@ -22,6 +22,8 @@ type mapping struct {
 	// blank is the text that stands in for a default which calls a function. Types without it have no defaults.
 	blank  string
 	filler value // for a NOT NULL column of which nothing is known, if not the blank or the kind's zero
+	// rounding is set if some values lose precision.
+	rounding lossKind
 }
 
 func asIs(_ *arena, in []byte) (value, error) { return raw(in), nil }

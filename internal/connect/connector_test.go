@@ -1,0 +1,18 @@
+package connect
+
+import (
+	"strings"
+	"testing"
+)
+
+// Through a socket, the server would take whoever posts a connector for the process's own user.
+func TestAConnectorNamesNoSocket(t *testing.T) {
+	w := &Worker{Kafka: "kafka://127.0.0.1:9092"}
+	for host, allowed := range map[string]bool{"127.0.0.1": true, t.TempDir(): false, "127.0.0.1," + t.TempDir(): false} {
+		_, err := w.translate("shop", map[string]string{"connector.class": connectorClass, "plugin.name": "pgoutput", "topic.prefix": "shop",
+			"database.hostname": host, "database.user": "app", "database.dbname": "shop"})
+		if (err == nil) != allowed || err != nil && !strings.Contains(err.Error(), "database.hostname must be") {
+			t.Errorf("%s: %v", host, err)
+		}
+	}
+}
