@@ -28,6 +28,7 @@ type Barrier struct {
 	Number     int64              `json:"number"`
 	Partitions int                `json:"partitions"`
 	Events     []event.TableEvent `json:"events,omitempty"` // only in the first partition
+	Tables     []change.Name      `json:"tables,omitempty"` // that the events concern
 }
 
 // Block returns the barrier as a block.
@@ -86,6 +87,10 @@ func (r *Rows) Add(t *Table, e *event.Event) {
 	}
 	r.Block = append(r.Block, e.Row...)
 }
+
+// Full reports whether the block should be written. A reader can commit only between blocks, and PostgreSQL has room
+// for only so many locks, so a block has few tables.
+func (r *Rows) Full() bool { return len(r.Block) >= 128<<10 || len(r.tables) >= 50 }
 
 // Reset empties the block.
 func (r *Rows) Reset() {

@@ -22,7 +22,6 @@ import (
 const (
 	// journalPartitions is how many consumers can share a target's load, unless the URL says.
 	journalPartitions = 6
-	blockBytes        = 128 << 10
 	// A transaction is ended after this long, well within transactionLimit.
 	journalTransaction = 5 * time.Second
 	recountEvery       = 5 * time.Second
@@ -80,7 +79,7 @@ func (o *journalOutput) Read(ctx context.Context) (map[string][]byte, error) {
 	}
 	head, err := journal.ReadHead(entries)
 	if head != nil && head.Pipeline != o.pipeline {
-		return nil, o.stop(fmt.Sprintf("the topic %s is written by the pipeline %s", o.Prefix, head.Pipeline), "give that --name, or another topic")
+		return nil, stop(fmt.Sprintf("the topic %s is written by the pipeline %s", o.Prefix, head.Pipeline), "give that --name, or another topic")
 	}
 	return entries, err
 }
@@ -94,6 +93,9 @@ func (o *journalOutput) Claim(ctx context.Context) (map[string][]byte, error) {
 		return nil, err
 	}
 	entries, err := o.Output.Claim(ctx)
+	if err == nil {
+		err = o.Explain(o.meet(ctx, o.Prefix)) // a new producer knows no limits
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +107,7 @@ func (o *journalOutput) Claim(ctx context.Context) (map[string][]byte, error) {
 		head = &journal.Head{Version: journal.Version, ID: rand.Uint64(), Pipeline: o.pipeline, Ends: make([]int64, partitions)}
 	}
 	if partitions < len(head.Ends) {
-		return nil, o.stop(fmt.Sprintf("the topic %s had %d partitions and has %d, so it has been deleted", o.Prefix, len(head.Ends), partitions),
+		return nil, stop(fmt.Sprintf("the topic %s had %d partitions and has %d, so it has been deleted", o.Prefix, len(head.Ends), partitions),
 			fmt.Sprintf("raise its partitions to %d, then: lockstep resync", len(head.Ends)))
 	}
 	o.head, o.counted, o.written, o.events = *head, time.Now(), time.Time{}, nil
@@ -123,18 +125,12 @@ func (o *journalOutput) Claim(ctx context.Context) (map[string][]byte, error) {
 }
 
 func (o *journalOutput) createTopic(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	exists, err := o.exists(ctx, o.Prefix)
-	if err == nil && !exists {
-		err = o.create(ctx, o.Prefix, o.partitions, o.topicConfig)
-	}
-	if err != nil {
+	if err := o.meet(ctx, o.Prefix); err != nil {
 		return err
 	}
-	policy, err := o.settingOf(ctx, o.Prefix, "cleanup.policy")
+	policy, _, err := o.policyOf(ctx, o.Prefix)
 	if strings.Contains(policy, "compact") {
-		return o.stop("the topic "+o.Prefix+" is compacted, and its readers need every record", "set its cleanup.policy to delete")
+		return stop("the topic "+o.Prefix+" is compacted, and its readers need every record", "set its cleanup.policy to delete")
 	}
 	return err
 }
@@ -166,7 +162,7 @@ func (o *journalOutput) Write(ctx context.Context, e *event.Event) error {
 	}
 	o.values = e.Row.Values(o.values)
 	partition := t.Partition(o.values, len(o.blocks))
-	if o.blocks[partition].Add(t, e); len(o.blocks[partition].Block) < blockBytes {
+	if o.blocks[partition].Add(t, e); !o.blocks[partition].Full() {
 		return nil
 	}
 	return o.flush(ctx, partition)
@@ -181,11 +177,7 @@ func (o *journalOutput) flush(ctx context.Context, partition int) error {
 // append writes a block in as many records as it takes, and returns the first.
 func (o *journalOutput) append(ctx context.Context, partition int, block []byte) (first *kgo.Record, err error) {
 	for len(block) > 0 {
-		limit, err := o.prepare(ctx, o.Prefix)
-		if err != nil {
-			return nil, o.Explain(err)
-		}
-		size := min(len(block), journal.MaxPiece, limit-overhead-journal.Overhead)
+		size := min(len(block), journal.MaxPiece, o.limit(o.Prefix)-overhead-journal.Overhead)
 		header := journal.Header{Journal: o.head.ID, Position: o.head.Ends[partition], More: size < len(block)}
 		record := &kgo.Record{Topic: o.Prefix, Partition: int32(partition), Value: header.Record(block[:size])}
 		if err := o.produce(ctx, record); err != nil {
@@ -210,9 +202,12 @@ func (o *journalOutput) Define(_ context.Context, e *event.TableEvent) error {
 // barrier writes the table events, and returns where it is in each partition.
 func (o *journalOutput) barrier(ctx context.Context) (marks []journal.Mark, err error) {
 	o.head.Barrier++
-	records := make([]*kgo.Record, len(o.head.Ends))
+	records, tables := make([]*kgo.Record, len(o.head.Ends)), make([]change.Name, len(o.events))
+	for i, e := range o.events {
+		tables[i] = e.Table.Name
+	}
 	for partition, position := range o.head.Ends {
-		b := journal.Barrier{Number: o.head.Barrier, Partitions: len(o.head.Ends)}
+		b := journal.Barrier{Number: o.head.Barrier, Partitions: len(o.head.Ends), Tables: tables}
 		if marks = append(marks, journal.Mark{Position: position}); partition == 0 {
 			b.Events = o.events
 		}

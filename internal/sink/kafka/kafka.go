@@ -5,21 +5,15 @@ package kafka
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
-	"errors"
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
-	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 
-	"lockstep/internal/change"
 	"lockstep/internal/debezium"
 	"lockstep/internal/pg"
 )
@@ -31,11 +25,9 @@ const (
 	bufferedBytes    = 16 << 20
 	// overhead is enough for what a batch of one record adds to its key, value and headers.
 	overhead = 128
-	// largestRecord is what a broker's default socket.request.max.bytes allows.
-	largestRecord = 99 << 20
 )
 
-// Output implements event.Output.
+// Output implements event.Messenger.
 type Output struct {
 	*Cluster
 	stateTopic string // also the transactional ID
@@ -43,12 +35,15 @@ type Output struct {
 	follower   follower
 
 	producer    *kgo.Client
-	limits      sync.Map // of the topics that are known to exist: their largest record
 	partitioner partitioner
-	mu          sync.Mutex
-	open        atomic.Bool
+	begin       func() error
+	open        bool                   // a transaction has begun
 	failure     *atomic.Pointer[error] // the first record that this producer could not deliver
 	promise     func(*kgo.Record, error)
+
+	mu      sync.Mutex
+	waiting waitingRoom
+	limits  sync.Map // see limit
 }
 
 // partitioner is the Java client's, but for topics whose messages are pinned.
@@ -82,16 +77,16 @@ func (c *Cluster) NewClient(more ...kgo.Opt) (*kgo.Client, error) {
 	return kgo.NewClient(slices.Concat(c.connection, []kgo.Opt{kgo.RetryBackoffFn(pause), kgo.MetadataMinAge(50 * time.Millisecond), kgo.RetryTimeout(5 * time.Second)}, more)...)
 }
 
-// Label implements event.Output.
+// Label implements event.Store.
 func (o *Output) Label() string { return "kafka://" + o.Brokers + "/" + o.Prefix }
 
-// Identity implements event.Output.
+// Identity implements event.Store.
 func (o *Output) Identity(ctx context.Context) (string, error) {
 	metadata, err := o.admin.BrokerMetadata(ctx)
 	return metadata.Cluster + "/" + o.stateTopic, o.Explain(err)
 }
 
-// Claim implements event.Output. Taking the ID settles the last owner's transaction, so only then is the end known.
+// Claim implements event.Store. Taking the ID settles the last owner's transaction, so only then is the end known.
 func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	o.closeProducer()
 	limited, cancel := context.WithTimeout(ctx, patience)
@@ -99,6 +94,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if err := o.createStateTopic(limited); err != nil {
 		return nil, o.Explain(err)
 	}
+	o.begin = o.beginning()
 	failure := new(atomic.Pointer[error])
 	o.failure, o.promise = failure, func(r *kgo.Record, err error) {
 		if err != nil {
@@ -108,10 +104,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	o.producer, err = o.NewClient(kgo.TransactionalID(o.stateTopic), kgo.TransactionTimeout(transactionLimit), kgo.ProducerBatchCompression(o.compression),
 		kgo.RecordPartitioner(&o.partitioner), kgo.MaxBufferedRecords(50_000), kgo.ConcurrentTransactionsBackoff(time.Millisecond),
 		kgo.UnknownTopicRetries(50), kgo.ProducerBatchMaxBytesFn(func(topic string) int32 {
-			if limit, known := o.limits.Load(topic); known {
-				return int32(limit.(int))
-			}
-			return 1_000_000
+			return int32(cmp.Or(o.limit(topic), 1_000_000))
 		}))
 	if err == nil {
 		_, _, err = o.producer.ProducerID(limited)
@@ -123,12 +116,20 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	return o.read(ctx, o.admin.ListEndOffsets)
 }
 
+// beginning returns what begins the next transaction, at the first call.
+func (o *Output) beginning() func() error {
+	return sync.OnceValue(func() error {
+		o.open = true
+		return o.producer.BeginTransaction()
+	})
+}
+
 // closeProducer aborts what is open, if the broker is there to hear it, so that consumers need not wait for a time-out.
 func (o *Output) closeProducer() {
 	if o.producer == nil {
 		return
 	}
-	if o.open.Load() {
+	if o.open {
 		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 		defer cancel()
 		if o.producer.AbortBufferedRecords(ctx) == nil {
@@ -136,40 +137,57 @@ func (o *Output) closeProducer() {
 		}
 	}
 	o.producer.Close()
-	o.producer = nil
-	o.open.Store(false)
+	o.producer, o.open, o.waiting = nil, false, waitingRoom{}
 	o.limits.Clear()
 }
 
-// Close implements event.Output.
+// Close implements event.Store.
 func (o *Output) Close() {
 	o.closeProducer()
 	o.follower.close()
 	o.admin.Close()
 }
 
-// Send implements event.Output.
+// Send implements event.Messenger.
 func (o *Output) Send(ctx context.Context, m debezium.Message) error {
-	limit, err := o.prepare(ctx, m.Topic)
-	if err != nil {
-		return o.Explain(err)
-	}
 	record := &kgo.Record{Topic: m.Topic, Key: m.Key, Value: m.Value, Timestamp: m.Time, Headers: make([]kgo.RecordHeader, len(m.Headers))}
-	size := len(m.Key) + len(m.Value) + overhead
 	for i, h := range m.Headers {
-		record.Headers[i], size = kgo.RecordHeader(h), size+len(h.Key)+len(h.Value)+4
-	}
-	if size > limit {
-		return o.stop(fmt.Sprintf("a record of %d bytes is over the limit of %d for the topic %s", size, limit, m.Topic),
-			"raise the topic's max.message.bytes, or leave the large column out with --property column.exclude.list=schema.table.column; then run again")
+		record.Headers[i] = kgo.RecordHeader(h)
 	}
 	if m.Pinned {
 		o.partitioner.pinned.Store(m.Topic, true)
 	}
+	o.mu.Lock()
+	limit := o.limit(m.Topic)
+	if limit == 0 {
+		defer o.mu.Unlock()
+		if full := o.waiting.add(record, m.Origin()); full {
+			return o.admit(ctx)
+		}
+		return nil
+	}
+	if o.mu.Unlock(); sizeOf(record) > limit {
+		return o.tooLarge(record, m.Origin())
+	}
 	return o.produce(ctx, record)
 }
 
+// sizeOf is that of a batch with only this record, before compression.
+func sizeOf(record *kgo.Record) int {
+	size := len(record.Key) + len(record.Value) + overhead
+	for _, h := range record.Headers {
+		size += len(h.Key) + len(h.Value) + 4
+	}
+	return size
+}
+
 func (o *Output) produce(ctx context.Context, record *kgo.Record) error {
+	if failure := o.failure.Load(); failure != nil {
+		return o.Explain(*failure)
+	}
+	if err := o.begin(); err != nil {
+		return o.Explain(err)
+	}
 	o.producer.Produce(ctx, record, o.promise)
 	if o.producer.BufferedProduceBytes() > bufferedBytes {
 		return o.drain(ctx, bufferedBytes/2)
@@ -190,76 +208,17 @@ func (o *Output) drain(ctx context.Context, bytes int64) error {
 	return nil
 }
 
-// prepare begins a transaction and creates the topic, if need be, and returns the largest record that it takes.
-func (o *Output) prepare(ctx context.Context, topic string) (int, error) {
-	if failure := o.failure.Load(); failure != nil {
-		return 0, *failure
-	}
-	if limit, known := o.limits.Load(topic); known && o.open.Load() {
-		return limit.(int), nil
+// Commit implements event.Store.
+func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
+	for key, entry := range entries {
+		if err := o.Send(ctx, debezium.Message{Topic: o.stateTopic, Key: []byte(key), Value: entry, Pinned: true}); err != nil {
+			return err
+		}
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if !o.open.Load() {
-		if err := o.producer.BeginTransaction(); err != nil {
-			return 0, err
-		}
-		o.open.Store(true)
-	}
-	if limit, known := o.limits.Load(topic); known {
-		return limit.(int), nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	setting, err := o.settingOf(ctx, topic, "max.message.bytes")
-	if errors.Is(err, kerr.UnknownTopicOrPartition) {
-		if err = o.create(ctx, topic, o.partitions, o.topicConfig); err == nil {
-			setting, err = o.settingOf(ctx, topic, "max.message.bytes")
-		}
-	}
-	if err != nil {
-		return 0, fmt.Errorf("the topic %s: %w", topic, err)
-	}
-	limit, _ := strconv.Atoi(setting)
-	limit = min(max(cmp.Or(limit, 1<<20), 512), largestRecord)
-	o.limits.Store(topic, limit)
-	return limit, nil
-}
-
-func (o *Output) settingOf(ctx context.Context, topic, name string) (string, error) {
-	described, err := o.admin.DescribeTopicConfigs(ctx, topic)
-	if err != nil {
-		return "", err
-	}
-	found, err := described.On(topic, nil)
-	for _, setting := range found.Configs {
-		if setting.Key == name {
-			return setting.MaybeValue(), nil
-		}
-	}
-	return "", cmp.Or(err, found.Err)
-}
-
-// create returns once a broker knows of the topic.
-func (o *Output) create(ctx context.Context, topic string, partitions int32, settings map[string]*string) error {
-	_, err := o.admin.CreateTopic(ctx, partitions, o.replicas, settings, topic)
-	if errors.Is(err, kerr.TopicAlreadyExists) {
-		err = nil
-	}
-	for exists := false; err == nil && !exists; {
-		if exists, err = o.exists(ctx, topic); err == nil && !exists {
-			err = pg.Sleep(ctx, 5*time.Millisecond)
-		}
-	}
-	return err
-}
-
-// Commit implements event.Output.
-func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
-	for key, entry := range entries {
-		if err := o.Send(ctx, debezium.Message{Topic: o.stateTopic, Key: []byte(key), Value: entry}); err != nil {
-			return err
-		}
+	if err := o.admit(ctx); err != nil {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
@@ -269,40 +228,7 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	}
 	if err == nil {
 		err = o.producer.EndTransaction(ctx, kgo.TryCommit)
-		o.open.Store(false)
+		o.open, o.begin = false, o.beginning()
 	}
 	return o.Explain(err)
-}
-
-func (o *Output) stop(cause, remedy string) error { return &change.Stop{Cause: cause, Remedy: remedy} }
-
-// Explain sorts errors into those that need a person and those that starting again may clear. That is always safe,
-// since only the stored position says what was committed.
-func (o *Output) Explain(err error) error {
-	is := func(kinds ...error) bool {
-		return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
-	}
-	_, stopped := errors.AsType[*change.Stop](err)
-	_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
-	cause := fmt.Sprintf("Kafka at %s: %v", o.Brokers, err)
-	switch {
-	case err == nil || stopped || is(context.Canceled, pg.ErrRetry):
-		return err
-	case is(kerr.MessageTooLarge, kerr.RecordListTooLarge):
-		return o.stop(cause, "raise the topic's max.message.bytes, then run again")
-	case is(kerr.InvalidRecord, kerr.CorruptMessage):
-		return o.stop(cause, "a compacted topic takes no record without a key: set its cleanup.policy to delete, give the table a key with "+
-			"message.key.columns, or leave truncates out with skipped.operations=t")
-	case untrusted, is(kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism):
-		return o.stop(cause, "check the user, the password, and sasl, tls and ca in the "+o.role+"'s URL")
-	case o.role == "source" && !strings.HasPrefix(o.stateTopic, "lockstep-lane.") && is(kerr.TopicAuthorizationFailed, kerr.GroupAuthorizationFailed):
-		return o.stop(cause, "allow Read and DescribeConfigs on the topics "+o.Prefix+" and "+o.stateTopic+", and Read and Delete on the groups whose names start with lockstep.")
-	case is(kerr.TopicAuthorizationFailed, kerr.TransactionalIDAuthorizationFailed, kerr.ClusterAuthorizationFailed):
-		return o.stop(cause, "allow Create, Describe, DescribeConfigs and Write on the topics, Read too on "+o.stateTopic+", and Write on the transactional ID of that name")
-	case is(kerr.InvalidTopicException, kerr.InvalidReplicationFactor, kerr.InvalidPartitions, kerr.InvalidConfig, kerr.PolicyViolation):
-		return o.stop(cause, "correct the topic's name, or partitions, replicas and topic.* in the target's URL; or create the topic by hand")
-	case is(kerr.InvalidTransactionTimeout):
-		return o.stop(cause, "raise the brokers' transaction.max.timeout.ms to 60000")
-	}
-	return fmt.Errorf("%s: %w", cause, pg.ErrRetry)
 }

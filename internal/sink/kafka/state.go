@@ -1,6 +1,6 @@
 package kafka
 
-// A pipeline's entries are the records of a compacted topic with one partition.
+// A pipeline's entries are the records in the first partition of a compacted topic.
 
 import (
 	"context"
@@ -27,7 +27,7 @@ func (f *follower) close() {
 	*f = follower{}
 }
 
-// Read implements event.Output.
+// Read implements event.Store.
 func (o *Output) Read(ctx context.Context) (map[string][]byte, error) {
 	return o.read(ctx, o.admin.ListCommittedOffsets)
 }
@@ -41,7 +41,7 @@ func (o *Output) read(ctx context.Context, list func(context.Context, ...string)
 			f.close()
 		}
 	}()
-	if exists, err := o.exists(ctx, o.stateTopic); !exists {
+	if _, exists, err := o.policyOf(ctx, o.stateTopic); !exists {
 		f.close()
 		return nil, err
 	}
@@ -75,33 +75,24 @@ func (o *Output) read(ctx context.Context, list func(context.Context, ...string)
 	return maps.Clone(f.entries), err
 }
 
-// exists asks the broker, and not the client's cache.
-func (o *Output) exists(ctx context.Context, topic string) (bool, error) {
-	_, err := o.settingOf(ctx, topic, "cleanup.policy")
-	if errors.Is(err, kerr.UnknownTopicOrPartition) {
-		return false, nil
-	}
-	return err == nil, err
-}
-
 func (o *Output) createStateTopic(ctx context.Context) error {
-	policy, err := o.settingOf(ctx, o.stateTopic, "cleanup.policy")
-	if err == nil && policy != "compact" {
-		return o.stop("the topic "+o.stateTopic+" is not compacted, so the position would expire", "set its cleanup.policy to compact")
+	policy, exists, err := o.policyOf(ctx, o.stateTopic)
+	if exists && policy != "compact" {
+		return stop("the topic "+o.stateTopic+" is not compacted, so the position would expire", "set its cleanup.policy to compact")
 	}
-	if !errors.Is(err, kerr.UnknownTopicOrPartition) {
+	if exists || err != nil {
 		return err
 	}
 	// Small segments keep the part that is not yet compacted short. Some services do not allow them.
 	settings := map[string]*string{"cleanup.policy": new("compact"), "segment.bytes": new("4194304")}
-	if err = o.create(ctx, o.stateTopic, 1, settings); errors.Is(err, kerr.PolicyViolation) || errors.Is(err, kerr.InvalidConfig) {
+	if err = o.create(ctx, 1, settings, o.stateTopic); errors.Is(err, kerr.PolicyViolation) || errors.Is(err, kerr.InvalidConfig) {
 		delete(settings, "segment.bytes")
-		err = o.create(ctx, o.stateTopic, 1, settings)
+		err = o.create(ctx, 1, settings, o.stateTopic)
 	}
 	return err
 }
 
-// Drop implements event.Output.
+// Drop implements event.Store.
 func (o *Output) Drop(ctx context.Context) error {
 	o.closeProducer()
 	_, err := o.admin.DeleteTopic(ctx, o.stateTopic)

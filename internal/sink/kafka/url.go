@@ -1,19 +1,14 @@
 package kafka
 
 import (
-	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net/url"
-	"os"
 	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/sasl/plain"
-	"github.com/twmb/franz-go/pkg/sasl/scram"
 )
 
 // Cluster is what a kafka:// URL says.
@@ -47,7 +42,7 @@ func parse(role, text string) (*Cluster, error) {
 		return nil, fmt.Errorf("the %s must be like kafka://user:password@host:9092/topic-prefix, with characters such as @ / ? %% in the password percent-encoded", role)
 	}
 	c.connection = []kgo.Opt{kgo.SeedBrokers(strings.Split(c.Brokers, ",")...), kgo.ClientID("lockstep"), kgo.DisableClientMetrics()}
-	if err := errors.Join(c.secure(options), c.authenticate(authority[:max(at, 0)], options.Get("sasl"))); err != nil {
+	if err := errors.Join(c.secure(options), c.authenticate(authority[:max(at, 0)], options)); err != nil {
 		return nil, err
 	}
 	for name := range options {
@@ -100,54 +95,6 @@ func (c *Cluster) set(name, text string) error {
 		}
 	case name != "tls" && name != "ca" && name != "cert" && name != "key" && name != "sasl":
 		return errors.New("the options are format, tls, ca, cert, key, sasl, partitions, replicas, compression and topic.SETTING")
-	}
-	return nil
-}
-
-func (c *Cluster) secure(options url.Values) error {
-	if given := options.Get("tls"); given != "" && given != "true" && given != "false" {
-		return fmt.Errorf("tls in the %s's URL must be true or false", c.role)
-	}
-	if options.Get("tls") != "true" && !options.Has("ca") && !options.Has("cert") && !options.Has("key") {
-		return nil
-	}
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
-	if options.Has("ca") {
-		pem, err := os.ReadFile(options.Get("ca"))
-		if config.RootCAs = x509.NewCertPool(); err != nil || !config.RootCAs.AppendCertsFromPEM(pem) {
-			return fmt.Errorf("ca in the %s's URL must name a file of PEM certificates", c.role)
-		}
-	}
-	if options.Has("cert") || options.Has("key") {
-		certificate, err := tls.LoadX509KeyPair(options.Get("cert"), options.Get("key"))
-		if err != nil {
-			return fmt.Errorf("cert and key in the %s's URL must name a PEM certificate and its key: %w", c.role, err)
-		}
-		config.Certificates = []tls.Certificate{certificate}
-	}
-	c.connection = append(c.connection, kgo.DialTLSConfig(config))
-	return nil
-}
-
-func (c *Cluster) authenticate(credentials, mechanism string) error {
-	if credentials == "" && mechanism == "" {
-		return nil
-	}
-	user, password, _ := strings.Cut(credentials, ":")
-	user, errUser := url.PathUnescape(user)
-	password, errPassword := url.PathUnescape(password)
-	if errUser != nil || errPassword != nil || user == "" {
-		return fmt.Errorf("SASL needs user:password@ in the %s's URL, percent-encoded", c.role)
-	}
-	switch strings.ToLower(mechanism) {
-	case "plain":
-		c.connection = append(c.connection, kgo.SASL(plain.Auth{User: user, Pass: password}.AsMechanism()))
-	case "scram-sha-256":
-		c.connection = append(c.connection, kgo.SASL(scram.Auth{User: user, Pass: password}.AsSha256Mechanism()))
-	case "scram-sha-512":
-		c.connection = append(c.connection, kgo.SASL(scram.Auth{User: user, Pass: password}.AsSha512Mechanism()))
-	default:
-		return fmt.Errorf("a user in the %s's URL needs ?sasl=plain, scram-sha-256 or scram-sha-512", c.role)
 	}
 	return nil
 }
