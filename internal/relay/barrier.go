@@ -29,46 +29,77 @@ func (l *lane) cross(ctx context.Context, b *journal.Barrier, after journal.Mark
 			return err
 		}
 	}
+	defer func() { l.crossed = true }()
 	if l.partition != 0 {
-		entries, err := l.await(ctx, 0, func(first progress) bool { return first.Passed >= b.Number })
-		if err != nil {
+		if err := l.await(ctx, 0, func(first progress) bool { return first.Passed >= b.Number }); err != nil {
 			return err
 		}
-		copies, err := knownIn(entries)
 		l.Next = after
-		l.learn(copies)
-		return err
+		return l.follow(ctx, b.Tables)
 	}
 	for partition := int32(1); int(partition) < b.Partitions; partition++ {
-		if _, err := l.await(ctx, partition, func(other progress) bool { return other.Reached >= b.Number }); err != nil {
+		if err := l.await(ctx, partition, func(other progress) bool { return other.Reached >= b.Number }); err != nil {
 			return err
 		}
 	}
 	return l.define(ctx, b, after)
 }
 
-// learn forgets the routes that a barrier has put out of date. The others stay, since a Writer caches by their tables.
-func (l *lane) learn(copies map[change.Name]known) {
-	maps.DeleteFunc(l.routes, func(_ uint32, r route) bool { return copies[r.from.Name] != l.copies[r.from.Name] })
-	l.copies = copies
+// follow reads what the first lane has made of a barrier's tables. The first time it reads them all, since that lane
+// may have been under an earlier plan when this one started.
+func (l *lane) follow(ctx context.Context, tables []change.Name) error {
+	if !l.crossed {
+		entries, err := l.read(ctx, laneOf(0))
+		if err != nil {
+			return err
+		}
+		copies, err := knownIn(entries)
+		maps.DeleteFunc(l.routes, func(_ uint32, r route) bool { return copies[r.from.Name] != l.copies[r.from.Name] })
+		l.copies = copies
+		return err
+	}
+	keys := make([]string, len(tables))
+	for i, name := range tables {
+		keys[i] = knownKey(name)
+	}
+	entries, err := l.read(ctx, laneOf(0), keys...)
+	for i := 0; i < len(tables) && err == nil; i++ {
+		var k known
+		k, err = decode[known](entries[keys[i]])
+		l.learn(tables[i], k)
+	}
+	return err
 }
 
-// await returns another lane's entries once it has come far enough under the same plan.
-func (l *lane) await(ctx context.Context, partition int32, enough func(progress) bool) (map[string][]byte, error) {
+// learn takes the zero value for a table that is gone. Routes that are still right stay, since a Writer caches by their tables.
+func (l *lane) learn(table change.Name, k known) {
+	before := l.copies[table]
+	if k == before {
+		return
+	}
+	delete(l.routes, before.ID)
+	delete(l.routes, k.ID)
+	if l.copies[table] = k; k == (known{}) {
+		delete(l.copies, table)
+	}
+}
+
+// await returns once another lane has come far enough under the same plan.
+func (l *lane) await(ctx context.Context, partition int32, enough func(progress) bool) error {
 	for started, told := time.Now(), time.Now(); ; {
-		other, entries, err := l.link.progress(ctx, partition)
+		other, err := l.link.progress(ctx, partition)
 		switch {
 		case err != nil || other.Round == l.Round && enough(other):
-			return entries, err
+			return err
 		case other.Round > l.Round:
-			return nil, errReplanned
+			return errReplanned
 		case time.Since(told) > time.Minute:
 			slog.Info("waiting for another partition to reach a change of tables", "partition", l.partition, "for", partition)
 			told = time.Now()
 		}
-		_ = pg.Sleep(ctx, min(5*time.Millisecond+time.Since(started)/10, 2*time.Second))
+		_ = pg.Sleep(ctx, min(2*time.Millisecond+time.Since(started)/10, 2*time.Second))
 		if err := l.heed(ctx); err != nil {
-			return nil, err
+			return err
 		}
 	}
 }
@@ -81,7 +112,7 @@ func (l *lane) define(ctx context.Context, b *journal.Barrier, after journal.Mar
 	if err := l.sweep(ctx); err != nil {
 		return err
 	}
-	copies, entries := maps.Clone(l.copies), map[string][]byte{}
+	entries := map[string][]byte{}
 	for ; l.Defined < len(b.Events); l.Defined++ {
 		if len(entries) == eventsPerCommit {
 			if err := l.commit(ctx, entries); err != nil {
@@ -97,18 +128,21 @@ func (l *lane) define(ctx context.Context, b *journal.Barrier, after journal.Mar
 		if err := l.out.Define(ctx, &e); err != nil {
 			return err
 		}
-		if copies[k.Name], entries[k.key()] = k, encode(k); e.Op == event.Drop {
-			delete(copies, k.Name)
-			entries[k.key()] = nil
+		name := e.Table.Name
+		if entries[knownKey(name)] = encode(k); e.Op == event.Drop {
+			k, entries[knownKey(name)] = known{}, nil
 		}
+		l.learn(name, k)
 	}
-	l.learn(copies)
 	l.Next, l.Passed, l.Defined = after, b.Number, 0
 	return l.commit(ctx, entries)
 }
 
 // sweep drops the tables that the source has dropped in a part of the topic that a resync leaps over.
 func (l *lane) sweep(ctx context.Context) error {
+	if l.crossed { // which has left none
+		return nil
+	}
 	for name, k := range l.copies {
 		if k.Round >= l.plan.Base || l.plan.Copies[name.Quoted()] != 0 {
 			continue
@@ -117,10 +151,10 @@ func (l *lane) sweep(ctx context.Context) error {
 		if err := l.out.Define(ctx, &e); err != nil {
 			return err
 		}
-		if err := l.commit(ctx, map[string][]byte{k.key(): nil}); err != nil {
+		if err := l.commit(ctx, map[string][]byte{knownKey(name): nil}); err != nil {
 			return err
 		}
-		delete(l.copies, name)
+		l.learn(name, known{})
 	}
 	return nil
 }

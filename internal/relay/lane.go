@@ -34,6 +34,7 @@ type lane struct {
 	copies    map[change.Name]known
 	routes    map[uint32]route
 	lastCopy  int64
+	crossed   bool // a barrier, since it was claimed
 }
 
 // route is what becomes of the rows of a table in the topic.
@@ -57,7 +58,7 @@ func (l *lane) drive(ctx context.Context, entries map[string][]byte) (err error)
 		}
 	}
 	if l.partition != 0 {
-		_, entries, err = l.link.progress(ctx, 0)
+		entries, err = l.read(ctx, laneOf(0))
 	}
 	if err == nil {
 		l.copies, err = knownIn(entries)

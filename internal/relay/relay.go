@@ -117,12 +117,21 @@ func (l *link) reader(lane int) (event.Output, error) {
 	return l.readers[lane], nil
 }
 
-func (l *link) read(ctx context.Context, lane int) (map[string][]byte, error) {
+// picker is an Output that can read a few entries without the rest.
+type picker interface {
+	Pick(ctx context.Context, keys []string) (map[string][]byte, error)
+}
+
+// read returns a lane's entries. Given keys, it may leave the others out.
+func (l *link) read(ctx context.Context, lane int, keys ...string) (map[string][]byte, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	out, err := l.reader(lane)
 	if err != nil {
 		return nil, err
+	}
+	if out, ok := out.(picker); ok && keys != nil {
+		return out.Pick(ctx, keys)
 	}
 	return out.Read(ctx)
 }

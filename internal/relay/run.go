@@ -1,7 +1,6 @@
 package relay
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -9,8 +8,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
@@ -20,8 +17,6 @@ import (
 
 // listenEvery is how often a process looks for a command's call.
 const listenEvery = 100 * time.Millisecond
-
-var errCaughtUp = errors.New("caught up")
 
 // consumer is one process's part of the work.
 type consumer struct {
@@ -42,23 +37,15 @@ func (c *consumer) close() {
 // Run joins the target's consumer group, and keeps its partitions going through whatever will pass. It returns nil
 // when the context ends or the pipeline is dropped, and with untilCaughtUp as soon as Wait would return.
 func (r *Relay) Run(ctx context.Context, untilCaughtUp bool) error {
-	group, running := errgroup.WithContext(ctx)
-	group.Go(func() error {
-		c, err := r.prepare(running)
-		if err != nil {
-			return err
-		}
+	c, err := r.prepare(ctx)
+	if err == nil {
 		defer c.close()
-		if untilCaughtUp {
-			group.Go(func() error { return cmp.Or(r.wait(running, false), errCaughtUp) })
-		}
-		return c.consume(running)
-	})
-	err := group.Wait()
+		err = pair.Race(ctx, untilCaughtUp, func(ctx context.Context) error { return r.wait(ctx, false) }, c.consume)
+	}
 	switch {
 	case ctx.Err() != nil:
 		slog.Info("stopped; the same command resumes", "pipeline", r.Name)
-	case errors.Is(err, errCaughtUp):
+	case errors.Is(err, pair.ErrCaughtUp):
 		slog.Info("caught up", "pipeline", r.Name)
 	case errors.Is(err, pair.ErrNoPipeline):
 		slog.Info("finished: the pipeline has been dropped", "pipeline", r.Name)
@@ -139,8 +126,9 @@ func (c *consumer) consume(ctx context.Context) error {
 
 // belong is one membership of the group.
 func (c *consumer) belong(ctx context.Context, fail func(error)) error {
-	share := &share{consumer: c, fail: fail, ends: map[int32]func(){}}
-	member, err := c.group(c.joined).Join(func(partition int32) { share.gain(ctx, partition) }, share.lose)
+	share := &share{pipeline: c.Name, fail: fail, lanes: map[int32]running{},
+		start: func(ctx context.Context, partition int32) <-chan struct{} { return c.start(ctx, partition, fail) }}
+	member, err := c.group(c.joined).Join(func(partitions []int32) { share.gain(ctx, partitions) }, share.lose)
 	if err != nil {
 		return err
 	}
@@ -175,6 +163,21 @@ func (c *consumer) attend(ctx context.Context, member *kafka.Member) error {
 		}
 		reported = offsets
 	}
+}
+
+// start drives a partition's lane until the context ends, or it meets an error that will not pass.
+func (c *consumer) start(ctx context.Context, partition int32, fail func(error)) <-chan struct{} {
+	ended := make(chan struct{})
+	c.driving.Add(1)
+	go func() {
+		defer close(ended)
+		defer c.driving.Add(-1)
+		defer c.offsets.Delete(partition)
+		if err := c.persist(ctx, func() error { return c.drive(ctx, partition) }, passing); ctx.Err() == nil {
+			fail(err)
+		}
+	}()
+	return ended
 }
 
 func (c *consumer) drive(ctx context.Context, partition int32) error {

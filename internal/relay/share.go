@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -16,62 +18,65 @@ const stuckAfter = time.Minute
 
 // share is the lanes that one membership of the group has been given.
 type share struct {
-	*consumer
-	fail func(error)
+	pipeline string
+	start    func(ctx context.Context, partition int32) (ended <-chan struct{})
+	fail     func(error)
 
 	changing sync.Mutex
-	ends     map[int32]func() // how to end each; nil once the membership is over
+	lanes    map[int32]running // nil once the membership is over
 }
 
-func (s *share) gain(ctx context.Context, partition int32) {
+type running struct {
+	cancel func()
+	ended  <-chan struct{}
+}
+
+func (s *share) gain(ctx context.Context, partitions []int32) {
 	s.changing.Lock()
 	defer s.changing.Unlock()
-	if s.ends == nil || s.ends[partition] != nil {
-		return
-	}
-	slog.Info("taking a partition", "pipeline", s.Name, "partition", partition)
-	ctx, cancel := context.WithCancel(ctx)
-	ended := make(chan struct{})
-	s.ends[partition] = func() { cancel(); s.await(partition, ended) }
-	s.driving.Add(1)
-	go func() {
-		defer close(ended)
-		defer s.driving.Add(-1)
-		if err := s.persist(ctx, func() error { return s.drive(ctx, partition) }, passing); ctx.Err() == nil {
-			s.fail(err)
+	for _, partition := range partitions {
+		if _, has := s.lanes[partition]; s.lanes != nil && !has {
+			slog.Info("taking a partition", "pipeline", s.pipeline, "partition", partition)
+			ctx, cancel := context.WithCancel(ctx)
+			s.lanes[partition] = running{cancel, s.start(ctx, partition)}
 		}
-	}()
+	}
 }
 
-func (s *share) lose(partition int32) {
+func (s *share) lose(partitions []int32) {
 	s.changing.Lock()
 	defer s.changing.Unlock()
-	if end := s.ends[partition]; end != nil {
-		delete(s.ends, partition)
-		end()
-	}
+	s.end(partitions)
 }
 
 // giveUp ends every lane, and takes no more.
 func (s *share) giveUp() {
 	s.changing.Lock()
 	defer s.changing.Unlock()
+	s.end(slices.Collect(maps.Keys(s.lanes)))
+	s.lanes = nil
+}
+
+// end stops lanes together, since one may be waiting for a connection that another is using.
+func (s *share) end(partitions []int32) {
 	var ending sync.WaitGroup
-	for _, end := range s.ends {
-		ending.Go(end)
+	for _, partition := range partitions {
+		if lane, has := s.lanes[partition]; has {
+			delete(s.lanes, partition)
+			lane.cancel()
+			ending.Go(func() { s.await(partition, lane.ended) })
+		}
 	}
 	ending.Wait()
-	s.ends = nil
 }
 
 // await waits only so long for a lane to end, since the process cannot rejoin its group meanwhile. To go on is safe:
 // whoever has the lane next shuts this one out of the target.
 func (s *share) await(partition int32, ended <-chan struct{}) {
-	defer s.offsets.Delete(partition)
 	if within(kafka.SessionTimeout, ended) {
 		return
 	}
-	slog.Warn("the work on a partition is slow to end; going on without it", "pipeline", s.Name, "partition", partition)
+	slog.Warn("the work on a partition is slow to end; going on without it", "pipeline", s.pipeline, "partition", partition)
 	go func() {
 		if !within(stuckAfter, ended) {
 			s.fail(fmt.Errorf("the work on partition %d is stuck; the same command resumes", partition))

@@ -98,7 +98,7 @@ type known struct {
 	Filling bool   `json:"filling,omitempty"`
 }
 
-func (k known) key() string { return copyPrefix + k.Quoted() }
+func knownKey(table change.Name) string { return copyPrefix + table.Quoted() }
 
 var errFormat = &change.Stop{Cause: fmt.Sprintf("the pipeline's stored state is not in format %d", version), Remedy: "upgrade Lockstep"}
 
@@ -151,12 +151,11 @@ func (l *link) planIn(entries map[string][]byte) (*plan, error) {
 	return p, nil
 }
 
-// progress returns what a partition's lane has stored, and all of its entries.
-func (l *link) progress(ctx context.Context, partition int32) (progress, map[string][]byte, error) {
-	entries, err := l.read(ctx, laneOf(partition))
+// progress returns what a partition's lane has stored.
+func (l *link) progress(ctx context.Context, partition int32) (progress, error) {
+	entries, err := l.read(ctx, laneOf(partition), progressKey)
 	if err != nil {
-		return progress{}, nil, err
+		return progress{}, err
 	}
-	p, err := decode[progress](entries[progressKey])
-	return p, entries, err
+	return decode[progress](entries[progressKey])
 }

@@ -32,7 +32,7 @@ func (l *link) view(ctx context.Context, plan *plan) (v view, err error) {
 		count = len(v.head.Ends)
 	}
 	for partition := range int32(count) {
-		stored, _, err := l.progress(ctx, partition)
+		stored, err := l.progress(ctx, partition)
 		if err != nil {
 			return view{}, err
 		}

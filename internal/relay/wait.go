@@ -31,11 +31,13 @@ func (r *Relay) wait(ctx context.Context, heedStop bool) error {
 	w := waiter{started: time.Now(), heedStop: heedStop}
 	for {
 		l, err := r.open(ctx)
-		for ; err == nil; err = pg.Sleep(ctx, min(10*time.Millisecond+time.Since(w.started)/50, 500*time.Millisecond)) {
-			var done bool
+		for err == nil {
+			began, done := time.Now(), false
 			if done, err = w.check(ctx, l); done || err != nil {
 				break
 			}
+			// A look takes longer the more tables there are, and must not take the CPU from the work that it waits for.
+			err = pg.Sleep(ctx, max(min(10*time.Millisecond+time.Since(w.started)/50, 500*time.Millisecond), min(5*time.Since(began), 2*time.Second)))
 		}
 		l.close()
 		switch {

@@ -40,7 +40,7 @@ const describeSQL = `
 SELECT (SELECT jsonb_build_object(
 	'plain', relkind = 'r', 'owner', rolname, 'trusted', rolname = current_user OR rolsuper,
 	'guards', ARRAY(SELECT tgname FROM pg_trigger WHERE tgrelid = c.oid AND tgname ^@ 'lockstep_'),
-	'foreign', ARRAY(SELECT conname FROM pg_constraint WHERE contype = 'f' AND c.oid IN (conrelid, confrelid)),
+	'foreign', ARRAY(SELECT conname FROM pg_trigger JOIN pg_constraint k ON k.oid = tgconstraint WHERE tgrelid = c.oid AND contype = 'f'),
 	'columns', ARRAY(SELECT jsonb_build_object('name', attname, 'type', format_type(atttypid, atttypmod), 'generated', attgenerated <> '',
 			'equals', coalesce((SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_index, pg_opclass k, pg_amop, pg_operator o
 				WHERE indrelid = c.oid AND indisunique AND k.oid = indclass[array_position(indkey, attnum)] AND o.oid = amopopr
@@ -125,10 +125,20 @@ func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (
 		if !there {
 			schemas = append(schemas, schema)
 		}
-		for _, t := range tables {
-			r, err := describe(ctx, conn, t.Name)
-			if err != nil {
-				return err
+		names := make([]string, len(tables))
+		for i, t := range tables {
+			names[i] = t.Quoted()
+		}
+		taken, err := pg.Values[bool](ctx, conn, "SELECT to_regclass(name) IS NOT NULL FROM unnest($1::text[]) WITH ORDINALITY AS t(name, n) ORDER BY n", names)
+		if err != nil {
+			return err
+		}
+		for i, t := range tables {
+			var r *relation
+			if taken[i] {
+				if r, err = describe(ctx, conn, t.Name); err != nil {
+					return err
+				}
 			}
 			if r == nil {
 				schemas = append(schemas, t.Schema)

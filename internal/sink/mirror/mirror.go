@@ -126,12 +126,15 @@ func install(ctx context.Context, conn *pg.Conn) error {
 var comment = fmt.Sprint("Lockstep, format ", version)
 
 // Read implements event.Store.
-func (o *Output) Read(ctx context.Context) (entries map[string][]byte, err error) {
+func (o *Output) Read(ctx context.Context) (map[string][]byte, error) { return o.Pick(ctx, nil) }
+
+// Pick reads the entries with these keys, or with nil, all of them.
+func (o *Output) Pick(ctx context.Context, keys []string) (entries map[string][]byte, err error) {
 	err = o.target.ask(ctx, func(conn *pg.Conn) error {
 		if there, err := installed(ctx, conn); !there {
 			return err
 		}
-		if entries, err = o.entries(ctx, conn); pg.Is(err, pg.UndefinedTable, pg.UnknownSchema) { // it has just been dropped
+		if entries, err = o.entries(ctx, conn, keys); pg.Is(err, pg.UndefinedTable, pg.UnknownSchema) { // it has just been dropped
 			return nil
 		}
 		return err
@@ -139,9 +142,12 @@ func (o *Output) Read(ctx context.Context) (entries map[string][]byte, err error
 	return entries, err
 }
 
-func (o *Output) entries(ctx context.Context, conn *pg.Conn) (map[string][]byte, error) {
+func (o *Output) entries(ctx context.Context, conn *pg.Conn, keys []string) (map[string][]byte, error) {
 	type entry struct{ Key, Content string }
-	rows, err := pg.Rows[entry](ctx, conn, "SELECT key, content FROM lockstep_relay.entry WHERE pipeline = $1 AND lane = $2", o.pipeline, o.lane)
+	// The key is spelled out for each row that is wanted, or a table that has yet to be analysed is read from end to end.
+	rows, err := pg.Rows[entry](ctx, conn, `SELECT key, content FROM lockstep_relay.entry WHERE pipeline = $1 AND lane = $2 AND $3::text[] IS NULL
+		UNION ALL SELECT found.* FROM unnest($3) wanted,
+			LATERAL (SELECT key, content FROM lockstep_relay.entry WHERE (pipeline, lane, key) = ($1, $2, wanted) LIMIT 1) found`, o.pipeline, o.lane, keys)
 	entries := make(map[string][]byte, len(rows))
 	for _, row := range rows {
 		entries[row.Key] = []byte(row.Content)
@@ -167,7 +173,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if err != nil {
 		return nil, explain(err, nil, "take a partition's lane", "allow the role CREATE on the database, and connect as the same role everywhere")
 	}
-	return o.entries(ctx, o.conn)
+	return o.entries(ctx, o.conn, nil)
 }
 
 func (o *Output) lockClass() (class int32) {
@@ -201,7 +207,7 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err == nil && o.conn.InTransaction() {
 		err = o.conn.Run(ctx, "COMMIT")
 	}
-	o.written = 0
+	o.written, o.locked = 0, 0
 	return explain(err, nil, "commit", "")
 }
 

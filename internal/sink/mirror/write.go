@@ -17,6 +17,8 @@ import (
 const (
 	flushBytes  = 2 << 20
 	commitBytes = 32 << 20
+	// commitTables keeps the transactions of all lanes within the locks that PostgreSQL has room for.
+	commitTables = 100
 	// copyFrom is where COPY, with the savepoint that it needs, overtakes an upsert.
 	copyFrom = 100
 )
@@ -26,6 +28,7 @@ type batch struct {
 	tables            map[uint32]*table // by the source's ID
 	touched           []*table
 	buffered, written int
+	locked            int // at least the number of tables written since the last commit
 	values, earlier   []change.Value
 	key               []byte
 }
@@ -55,7 +58,7 @@ func (o *Output) Writer() event.Writer { return o }
 func (o *Output) Pace() event.Pace { return event.Pace{} }
 
 // Full implements event.Output.
-func (o *Output) Full() bool { return o.written > commitBytes }
+func (o *Output) Full() bool { return o.written > commitBytes || o.locked >= commitTables }
 
 // Write implements event.Writer.
 func (o *Output) Write(ctx context.Context, e *event.Event) (err error) {
@@ -67,6 +70,7 @@ func (o *Output) Write(ctx context.Context, e *event.Event) (err error) {
 	}
 	if t.byKey == nil {
 		t.byKey, o.touched = map[string]int{}, append(o.touched, t)
+		o.locked++
 	}
 	o.values, o.key = e.Row.Values(o.values), o.key[:0]
 	for _, i := range t.identity() {

@@ -18,6 +18,10 @@ import (
 // SessionTimeout is how long the partitions of a process that has died lie idle. Brokers allow no less by default.
 const SessionTimeout = 6 * time.Second
 
+// rebalanceTimeout is how long the group waits for a member to rejoin, and so about how long a client waits for the
+// answer to its own request. Giving partitions up takes at most SessionTimeout.
+const rebalanceTimeout = 2 * SessionTimeout
+
 // A member looks for itself in the broker's list every so often, and gives up on its client after so many misses in a
 // row. They are counted and not timed, so that a process that was frozen gets its chance to come back by itself.
 const (
@@ -48,17 +52,13 @@ type Member struct {
 
 // Join calls gain and lose as partitions come and go. Each partition needs a Reader of its own, so that one that waits
 // at a barrier holds up no other.
-func (g Group) Join(gain, lose func(partition int32)) (*Member, error) {
-	each := func(do func(int32)) func(context.Context, *kgo.Client, map[string][]int32) {
-		return func(_ context.Context, _ *kgo.Client, partitions map[string][]int32) {
-			for _, partition := range partitions[g.topic.Prefix] {
-				do(partition)
-			}
-		}
+func (g Group) Join(gain, lose func(partitions []int32)) (*Member, error) {
+	each := func(do func([]int32)) func(context.Context, *kgo.Client, map[string][]int32) {
+		return func(_ context.Context, _ *kgo.Client, partitions map[string][]int32) { do(partitions[g.topic.Prefix]) }
 	}
 	life, abort := context.WithCancel(context.Background())
 	client, err := g.topic.NewClient(kgo.WithContext(life), kgo.ConsumerGroup(g.Name), kgo.ConsumeTopics(g.topic.Prefix), kgo.DisableAutoCommit(),
-		kgo.SessionTimeout(SessionTimeout), kgo.HeartbeatInterval(500*time.Millisecond), kgo.MetadataMaxAge(5*time.Second),
+		kgo.SessionTimeout(SessionTimeout), kgo.RebalanceTimeout(rebalanceTimeout), kgo.HeartbeatInterval(500*time.Millisecond), kgo.MetadataMaxAge(5*time.Second),
 		kgo.OnPartitionsAssigned(each(gain)), kgo.OnPartitionsRevoked(each(lose)), kgo.OnPartitionsLost(each(lose)))
 	if err != nil {
 		abort()
