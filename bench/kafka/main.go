@@ -30,13 +30,20 @@ func main() {
 	flag.StringVar(&l.binary, "lockstep", "bin/lockstep", "the `binary` to time")
 	flag.StringVar(&l.compression, "compression", "snappy", "the `codec` of both")
 	flag.BoolVar(&l.tuned, "tuned", false, "give Debezium threads, larger batches and a short poll, in place of its defaults")
+	flag.StringVar(&l.shapes, "wide", "", "time Lockstep alone on these `shapes`: all, or some of tables,partitions,columns,megabyte-rows,uuid-keys")
+	flag.Float64Var(&l.scale, "scale", 1, "the size of those shapes")
+	flag.BoolVar(&l.fake, "fake", false, "with -wide, use kfake, which leaves the CPU to Lockstep")
 	runs := flag.Int("runs", 3, "how often to time each contender")
 	flag.Parse()
 	log.SetFlags(log.Ltime)
 	if *runs < 1 || l.rows < 1 {
 		log.Fatal("-runs and -rows must be above zero")
 	}
-	if err := l.run(*runs); err != nil {
+	run := func() error { return l.run(*runs) }
+	if flag.Arg(0) == fakeBroker {
+		run = serveFakeBroker
+	}
+	if err := run(); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -53,10 +60,6 @@ type contender struct{ start, stop func() error }
 func (l *lab) run(runs int) error {
 	ctx, cancel := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer cancel()
-	classPath, err := kafkalab.ClassPath(".")
-	if err != nil {
-		return err
-	}
 	bindir, err := pgbin.Find("initdb", 14)
 	if err != nil {
 		return err
@@ -66,18 +69,36 @@ func (l *lab) run(runs int) error {
 		return err
 	}
 	defer source.Close()
+	if l.source = source; l.shapes != "" && l.fake {
+		var stop func()
+		if l.broker, stop, err = startFakeBroker(ctx); err != nil {
+			return err
+		}
+		defer stop()
+		return l.wide(ctx)
+	}
+	classPath, err := kafkalab.ClassPath(".")
+	if err != nil {
+		return err
+	}
 	// The heaps are those of Kafka's own scripts.
 	broker, err := kafkalab.StartBroker(ctx, kafkalab.Java{ClassPath: classPath, Options: []string{"-Xms1G", "-Xmx1G", "-XX:+UseG1GC"}})
 	if err != nil {
 		return err
 	}
 	defer broker.Close()
-	connect, err := kafkalab.StartConnect(ctx, kafkalab.Java{ClassPath: classPath, Options: []string{"-Xms256M", "-Xmx2G", "-XX:+UseG1GC"}}, broker.Address)
+	if l.broker = broker.Address; l.shapes != "" {
+		return l.wide(ctx)
+	}
+	return l.compare(ctx, classPath, runs)
+}
+
+func (l *lab) compare(ctx context.Context, classPath string, runs int) error {
+	connect, err := kafkalab.StartConnect(ctx, kafkalab.Java{ClassPath: classPath, Options: []string{"-Xms256M", "-Xmx2G", "-XX:+UseG1GC"}}, l.broker)
 	if err != nil {
 		return err
 	}
 	defer connect.Close()
-	l.source, l.broker = source, broker.Address
 	var ours, theirs []result
 	for round := range runs + 1 {
 		name := fmt.Sprint("lockstep", round)

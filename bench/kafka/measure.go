@@ -22,7 +22,9 @@ import (
 type lab struct {
 	rows                int
 	binary, compression string
-	tuned               bool
+	tuned, fake         bool
+	shapes              string
+	scale               float64
 
 	source *scratch.Server
 	broker string
