@@ -23,6 +23,8 @@ const (
 // expectedRecopies lists the cases whose changes cannot be replayed, with how
 // many tables each must copy again. Every other case must need none.
 var expectedRecopies = map[string]int{
+	"ddl-cascades-and-sessions": 4, // an OID, a volatile operator, a volatile cast and a temporary sequence give the new values
+	"ddl-partition-maintenance": 2, // two partitions with rows get the time of day in a rewrite, which keeps no record of it
 	"ddl-clock-values":          1, // the text "now" in loose becomes a time
 	"ddl-repairs-and-backfills": 2, // coded is converted by a temporary function, and legacy gets random values
 	"ddl-volatile-defaults":     3, // filled, gains_key and rekeyed get random values

@@ -168,3 +168,13 @@ func dollarSize(text string) int {
 	}
 	return body + 2*len(tag)
 }
+
+// Unquote returns what a String holds, and a way to put other text in the same quotes. Backslashes are left as they are.
+func (t Token) Unquote() (text string, requote func(string) string) {
+	if t.Value[0] == '$' {
+		tag := dollarTag(t.Value)
+		return t.Value[len(tag) : len(t.Value)-len(tag)], func(text string) string { return tag + text + tag }
+	}
+	open := t.Value[:strings.IndexByte(t.Value, '\'')+1]
+	return strings.ReplaceAll(t.Value[len(open):len(t.Value)-1], "''", "'"), func(text string) string { return open + strings.ReplaceAll(text, "'", "''") + "'" }
+}

@@ -124,6 +124,15 @@ func (s Statement) Close(i int) int {
 	return end
 }
 
+// Bracketed returns what is inside the statement's first brackets.
+func (s Statement) Bracketed() Statement {
+	open := s.Find("(")
+	if open < 0 {
+		return s.Until(0)
+	}
+	return s.Until(s.Close(open)).From(open + 1)
+}
+
 // Replacement puts other text in the place of some of a statement's tokens.
 type Replacement struct {
 	Of   Statement
@@ -149,6 +158,35 @@ func splice(text string, next int, replacements []Replacement) string {
 		next = r.Of.end()
 	}
 	return result.String() + text[next:]
+}
+
+// Keep returns a list with each item replaced, and without those that are replaced by nothing.
+func (s Statement) Keep(edit func(Statement) string) string {
+	var kept []string
+	for _, item := range s.List() {
+		if text := edit(item); text != "" {
+			kept = append(kept, text)
+		}
+	}
+	return strings.Join(kept, ", ")
+}
+
+// DropAllBut returns a DROP of a one-word kind without the names that are spared, or "" if none is left.
+func (s Statement) DropAllBut(spared func(name Statement) bool) string {
+	list := s.From(2).Skip("if", "exists")
+	if last := len(list.Tokens) - 1; list.At(last).Is("cascade", "restrict") {
+		list = list.Until(last)
+	}
+	kept := list.Keep(func(name Statement) string {
+		if spared(name) {
+			return ""
+		}
+		return name.String()
+	})
+	if kept == "" {
+		return ""
+	}
+	return s.Edit(Replacement{Of: list, With: kept})
 }
 
 // Token returns a statement of just token i.

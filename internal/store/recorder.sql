@@ -179,9 +179,13 @@ BEGIN
       -- settings that are recorded.
       'unsteady', ARRAY(SELECT DISTINCT proname FROM pg_proc WHERE provolatile <> 'i' AND strpos(query, lower(proname)) > 0
         AND NOT (provolatile = 's' AND oid < 16384 AND proname ~
-          '^(to_(json|char|date|timestamp|number)|jsonb?_|date|time|extract|concat|format$|array_to|length|convert|row_to_json|numeric|text|quote_)')));
+          '^(to_(json|char|date|timestamp|number)|jsonb?_|date|time|extract|concat|format$|array_to|length|convert|row_to_json|numeric|text|quote_)')),
+      'unsteadyoperators', ARRAY(SELECT DISTINCT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
+        WHERE o.oid >= 16384 AND provolatile <> 'i'),
+      'unsteadytypes', ARRAY(SELECT DISTINCT typname FROM pg_cast k JOIN pg_proc p ON p.oid = castfunc
+        JOIN pg_type t ON t.oid IN (castsource, casttarget) WHERE t.oid >= 16384 AND provolatile <> 'i'));
   END IF;
-  IF pg_my_temp_schema() <> 0 AND tag IN ('CREATE TABLE', 'GRANT', 'REVOKE') THEN
+  IF pg_my_temp_schema() <> 0 AND tag IN ('CREATE TABLE', 'ALTER TABLE', 'GRANT', 'REVOKE') THEN
     found := found || jsonb_build_object('temporary', ARRAY(SELECT relname FROM pg_class WHERE relnamespace = pg_my_temp_schema()));
   END IF;
   IF tag IN ('CREATE TABLE AS', 'SELECT INTO') OR tag = 'CREATE TABLE' AND found ? 'temporary' THEN
@@ -313,7 +317,7 @@ BEGIN
     'settings', (SELECT jsonb_object_agg(name, current_setting(name)) || jsonb_build_object('search_path', path) FROM unnest(ARRAY[
       'datestyle', 'intervalstyle', 'timezone', 'standard_conforming_strings', 'array_nulls', 'xmloption', 'bytea_output',
       'extra_float_digits', 'transform_null_equals', 'default_tablespace', 'default_table_access_method',
-      'default_text_search_config', 'lc_monetary']) name));
+      'default_text_search_config', 'lc_monetary', 'timezone_abbreviations']) name));
   -- A migration may send a thousand commands in one string, which need be stored only once.
   IF lockstep.note('logged') <> key || ' ' || author THEN
     PERFORM set_config('lockstep.logged', key || ' ' || author, true);

@@ -95,9 +95,10 @@ func (a *alteration) silence(ctx context.Context) error {
 	return err
 }
 
+// unsilence only tries, since the command may have dropped one.
 func (a *alteration) unsilence(ctx context.Context) error {
 	return schema.Try(ctx, a.conn, a.silenced...)
-} // the command may have dropped one
+}
 
 // release puts back what is held on the tables, so that the command finds them as they are on the source.
 func (a *alteration) release(ctx context.Context) error {

@@ -20,7 +20,7 @@ const dependentObjects = "2BP01"
 // replayedSettings are all that a command may bring with it.
 var replayedSettings = []string{"search_path", "datestyle", "intervalstyle", "timezone", "standard_conforming_strings", "array_nulls",
 	"xmloption", "bytea_output", "extra_float_digits", "transform_null_equals", "default_tablespace", "default_table_access_method",
-	"default_text_search_config", "lc_monetary"}
+	"default_text_search_config", "lc_monetary", "timezone_abbreviations"}
 
 func (a *alteration) run(ctx context.Context) error {
 	command := a.Command

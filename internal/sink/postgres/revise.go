@@ -172,8 +172,7 @@ func (l *load) reviseChecks(ctx context.Context, table *change.Table, definition
 	if definition == nil {
 		return nil, err
 	}
-	s := sqltext.Parse(definition.SQL)
-	for _, item := range s.Until(s.Close(s.Find("("))).From(s.Find("(") + 1).List() {
+	for _, item := range sqltext.Parse(definition.SQL).Bracketed().List() {
 		if name := item.At(1).Value; item.Starts("constraint") && item.At(2).Is("check") && !has[name] {
 			add := "BEGIN ALTER TABLE " + table.Quoted() + " ADD " + item.String() + "; EXCEPTION WHEN duplicate_object THEN NULL; END"
 			missing = append(missing, &schema.Entry{Key: schema.Key{Kind: "CHECK CONSTRAINT", Schema: table.Schema, Name: table.Name + " " + name},

@@ -38,8 +38,11 @@ type entry struct {
 	Dropped  []dropped
 	Tables   []pg.Shape
 
-	Rewritten  []uint32
-	Unsteady   []string          // functions in the query that could give another answer on the target
+	Rewritten []uint32
+	Unsteady  []string // functions in the query that could give another answer on the target
+	// The same of operators, and the user's types that have such a cast.
+	UnsteadyOperators, UnsteadyTypes []string
+
 	Defaults   map[uint32]string // of the domains that rewritten tables use
 	Temporary  []string          // the session's temporary relations
 	Options    []string

@@ -49,12 +49,14 @@ func (t *translation) translate() bool {
 		return false
 	case dropByName.MatchString(tag):
 		t.drop()
+	case s.Starts("drop") && s.At(1).Is("type", "domain", "routine", "aggregate") && s.Mentions("pg_temp"):
+		t.dropLasting()
 	case t.Index != nil && s.Has("index", "concurrently"):
 		t.command.Index = t.Index
 	case t.Index != nil && s.Has("index", "on"): // an invalid index may have had the first choice of name
 		t.run(s.Edit(sqltext.Replacement{Of: s.Token(s.Find("index", "on")), With: "INDEX " + change.Quote(t.Index.Name.Name)}))
 	case tag == "CREATE TABLE":
-		t.run(s.Edit(t.bound(s)...))
+		t.run(s.Edit(append(t.bound(s), t.temporaryDefaults()...)...))
 		t.freezeDefaults()
 	case tag == "ALTER TABLE":
 		t.alterTable()
@@ -94,7 +96,7 @@ func (t *translation) restoreDefaults(chosen func(change.Column) bool) {
 	for _, c := range t.changes {
 		for i := 0; c.After != nil && i < len(c.After.Columns); i++ {
 			if column := c.After.Columns[i]; column.Generated == "" && chosen(column) {
-				if strings.Contains(column.Default, "pg_temp") { // it ends with the session
+				if t.usesTemporary(sqltext.Parse(column.Default)) { // it ends with the session
 					column.Default = ""
 				}
 				t.afterwards("ALTER TABLE ONLY " + c.After.Quoted() + " " + schema.SetDefaultSQL(column))
@@ -161,25 +163,30 @@ func (t *translation) drop() {
 	t.run(sql)
 }
 
-// grant leaves out temporary tables, which the event trigger cannot see in a GRANT. The others get a statement each, since
-// some may not be on the target.
+// dropLasting takes the temporary objects out of a DROP that is replayed from its text.
+func (t *translation) dropLasting() {
+	if sql := t.statement.DropAllBut(func(name sqltext.Statement) bool { return name.Mentions("pg_temp") }); sql != "" {
+		t.run(sql)
+	}
+}
+
+// grant leaves out temporary objects, which the event trigger cannot see in a GRANT. The others get a statement each,
+// since some may not be on the target.
 func (t *translation) grant() {
 	s := t.statement
 	objects := s.From(s.Find("on") + 1).Skip("table").Skip("sequence")
 	objects = objects.Until(max(objects.Find("to"), objects.Find("from"), 0))
-	var kept []string
-	for _, object := range objects.List() {
-		temporary := object.Starts("pg_temp") || len(object.Tokens) == 1 && object.Mentions(t.Temporary...)
-		if !temporary {
-			kept = append(kept, object.String())
-		}
-	}
-	if objects.At(0).Is("all", "schema", "function", "procedure", "routine", "domain", "type", "language", "foreign") && objects.At(1).IsName() {
+	switch named := objects.At(1).IsName(); {
+	case named && objects.At(0).Is("all", "schema", "language", "foreign"):
 		t.run(s.String())
 		return
+	case named && objects.At(0).Is("function", "procedure", "routine", "domain", "type"):
+		objects = objects.From(1)
 	}
-	for _, object := range kept {
-		t.run(s.Edit(sqltext.Replacement{Of: objects, With: object}))
+	for _, object := range objects.List() {
+		if !object.Mentions("pg_temp") && (len(object.Tokens) > 1 || !object.Mentions(t.Temporary...)) {
+			t.run(s.Edit(sqltext.Replacement{Of: objects, With: object.String()}))
+		}
 	}
 }
 
@@ -197,110 +204,4 @@ func (t *translation) bound(s sqltext.Statement) []sqltext.Replacement {
 		end = s.Close(end+1) + 1
 	}
 	return []sqltext.Replacement{{Of: s.Until(end).From(start), With: t.changes[i].After.Bound}}
-}
-
-func (t *translation) alterTable() {
-	s := t.statement
-	_, actions := s.From(2).Skip("if", "exists").Skip("only").Name()
-	edits := t.bound(s)
-	for _, action := range actions.Skip("*").List() {
-		switch last := len(action.Tokens) - 1; {
-		case action.Starts("detach", "partition") && action.At(last).Is("concurrently", "finalize") && last > 2:
-			edits = append(edits, sqltext.Replacement{Of: action.From(last)}) // it cannot run in a transaction
-		case action.Starts("add"):
-			column := t.added(action.From(1).Skip("column").Skip("if", "not", "exists").At(0).Value)
-			if column == nil || column.Generated != "" || action.At(1).Is("constraint", "check", "unique", "primary", "foreign") {
-				continue
-			}
-			expression := defaultOf(action)
-			if column.Missing != nil && !plainConstant(expression) { // the old rows all took one value, perhaps the time of day
-				edit := sqltext.Replacement{Of: expression, With: schema.MissingSQL(*column)}
-				if len(expression.Tokens) == 0 { // from its domain
-					edit = sqltext.Replacement{Of: action, With: action.String() + " DEFAULT " + edit.With}
-				}
-				edits = append(edits, edit)
-				t.restoreDefaults(func(c change.Column) bool { return c.Name == column.Name })
-				continue
-			}
-			edits = t.withoutTemporary(edits, expression)
-			if len(expression.Tokens) == 0 {
-				expression = sqltext.Parse(t.Defaults[column.TypeID])
-			}
-			t.command.Unsteady = t.command.Unsteady || t.unsteady(expression) || column.Identity != "" || strings.Contains(column.Default, "nextval(")
-		case action.Starts("alter") && action.Has("type") && action.Has("using"):
-			expression := action.From(action.Find("using") + 1)
-			edits = t.withoutTemporary(edits, expression)
-			t.command.Unsteady = t.command.Unsteady || t.unsteady(expression)
-		}
-	}
-	t.run(s.Edit(edits...))
-}
-
-// withoutTemporary replaces an expression that calls a temporary function. The table is then copied again.
-func (t *translation) withoutTemporary(edits []sqltext.Replacement, expression sqltext.Statement) []sqltext.Replacement {
-	if !expression.Mentions("pg_temp") {
-		return edits
-	}
-	t.command.Unsteady = true
-	return append(edits, sqltext.Replacement{Of: expression, With: "NULL"})
-}
-
-// added returns the column with this name if the command added it, from a table that has rows if there is one.
-func (t *translation) added(name string) (found *change.Column) {
-	for _, c := range t.changes {
-		if c.Before == nil || c.After == nil {
-			continue
-		}
-		if column := c.After.Column(name); column != nil && c.Before.Numbered(column.Number) == nil && (found == nil || found.Missing == nil) {
-			found = column
-		}
-	}
-	return found
-}
-
-// defaultOf returns the expression after DEFAULT in a column's definition, if any.
-func defaultOf(column sqltext.Statement) sqltext.Statement {
-	start := column.Find("default")
-	if start < 0 || column.At(start-1).Is("by", "set", "compression", "storage") {
-		return sqltext.Statement{}
-	}
-	expression, cases := column.From(start+1), 0
-	for i, token := range expression.Tokens {
-		switch {
-		case token.Is("case"):
-			cases++
-		case token.Is("end"):
-			cases--
-		case i > 0 && cases == 0 && token.Depth == 0 && !expression.At(i-1).Is("is", ".") &&
-			token.Is("not", "null", "check", "unique", "primary", "references", "constraint", "collate", "generated"):
-			return expression.Until(i)
-		}
-	}
-	return expression
-}
-
-func plainConstant(expression sqltext.Statement) bool {
-	first := expression.At(0)
-	return len(expression.Tokens) == 1 && (first.Kind == sqltext.Number || first.Is("true", "false") ||
-		first.Kind == sqltext.String && !readsClock(first))
-}
-
-var clockLiteral = regexp.MustCompile(`(?i)\b(now|today|tomorrow|yesterday)\b`)
-
-func readsClock(token sqltext.Token) bool {
-	return token.Kind == sqltext.String && clockLiteral.MatchString(token.Value)
-}
-
-// unsteady reports whether an expression could give the target's rows other values than it gave the source's.
-func (t *translation) unsteady(expression sqltext.Statement) bool {
-	for i, token := range expression.Tokens {
-		switch {
-		case token.IsName() && expression.At(i+1).Is("(") && slices.Contains(t.Unsteady, token.Value),
-			readsClock(token),
-			token.Is("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"),
-			token.Is("current_catalog", "current_schema", "current_role", "current_user", "user", "session_user", "system_user", "ctid", "xmin", "xmax", "cmin", "cmax", "tableoid", "regclass"):
-			return true
-		}
-	}
-	return false
 }

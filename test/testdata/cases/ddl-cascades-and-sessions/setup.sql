@@ -1,0 +1,23 @@
+-- Commands that change tables which they do not name, or that lean on what only their session has.
+CREATE TYPE kind AS ENUM ('a', 'b');
+CREATE DOMAIN code AS text;
+CREATE FUNCTION twice(int) RETURNS int LANGUAGE sql IMMUTABLE RETURN $1 * 2;
+CREATE COLLATION plain FROM "C";
+CREATE TABLE thing (k kind, c code, id int, t int GENERATED ALWAYS AS (twice(id)) STORED, s text COLLATE plain, PRIMARY KEY (k, id));
+INSERT INTO thing (k, c, id, s) VALUES ('a', 'x', 1, 's'), ('b', 'y', 1, 't');
+CREATE TABLE part (a int, b text);
+CREATE TABLE whole (id int PRIMARY KEY, p part, ps part[]);
+INSERT INTO whole VALUES (1, (1, 'one'), ARRAY[(2, 'two')::part]);
+CREATE TABLE base (id int PRIMARY KEY, v text, at text);
+INSERT INTO base VALUES (1, 'one', '2020-01-01 00:00 EST');
+CREATE FUNCTION jitter(int, int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1 + random() * $2; END';
+CREATE OPERATOR +~ (function = jitter, leftarg = int, rightarg = int);
+CREATE TABLE by_operator (id int PRIMARY KEY, n int);
+INSERT INTO by_operator SELECT g, g FROM generate_series(1, 5) g;
+CREATE TYPE sealed AS (salt float8, n int);
+CREATE FUNCTION seal(int) RETURNS sealed LANGUAGE sql RETURN ROW(random(), $1)::sealed;
+CREATE CAST (int AS sealed) WITH FUNCTION seal(int) AS ASSIGNMENT;
+CREATE TABLE by_cast (LIKE by_operator INCLUDING ALL);
+INSERT INTO by_cast TABLE by_operator;
+CREATE TABLE by_oid (id int PRIMARY KEY, name text);
+INSERT INTO by_oid VALUES (1, 'kind');
