@@ -38,7 +38,10 @@ const privateShop = `
 	INSERT INTO notes VALUES ('a', 'planted'), ('a', 'planted'), ('b', NULL);
 	INSERT INTO events VALUES (1, 'planted');
 	CREATE MATERIALIZED VIEW cities AS SELECT city, name FROM users;
-	CREATE VIEW tokens AS SELECT token FROM users;`
+	CREATE VIEW tokens AS SELECT token FROM users;
+	CREATE VIEW people AS SELECT id, ssn, city FROM users;
+	CREATE VIEW boss AS SELECT id FROM people WHERE ssn = '987-65-0001';
+	CREATE FUNCTION is_boss(int) RETURNS bool LANGUAGE sql AS $$ SELECT ssn IN ('987-65-0001', '987-65-0002') FROM users WHERE id = $1 $$;`
 
 var privateFlags = []string{"--mask", "public.users.email=email", "--mask", "logins.email=email", "--mask", "users.name=name", "--mask", "users.ssn=digits",
 	"--mask", "users.pin=null", "--mask", "users.bio=hash", "--mask", "users.card=digits", "--mask", "users.plan=constant:free",
@@ -62,6 +65,10 @@ const privateChanges = `
 	ALTER TABLE notes ALTER secret TYPE varchar(200), ALTER line TYPE text USING line || secret;
 	INSERT INTO notes VALUES ('planted', 'planted');
 	CREATE TABLE backup AS SELECT id, mail, visible, name AS alias FROM users;
+	SELECT id, mail, visible, name AS alias INTO selected FROM users;
+	CREATE TABLE viewed AS SELECT id, ssn, ssn AS alias FROM people;
+	CREATE VIEW deputy AS SELECT id FROM people WHERE ssn = '987-65-0002';
+	CREATE FUNCTION is_deputy(users) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RETURN $1.ssn = ''987-65-0002''; END';
 	CREATE TABLE twin (LIKE users); INSERT INTO twin SELECT * FROM users WHERE id < 9;
 	ALTER TABLE events ADD detail text;
 	CREATE TABLE events_2 PARTITION OF events FOR VALUES FROM (10) TO (20);
@@ -101,8 +108,11 @@ func TestMasksLeakNothing(t *testing.T) {
 	p := NewPrivatePipeline(t, map[string]string{"log_statement": "all", "log_replication_commands": "on"})
 	p.Source.SQL(privateShop)
 	answers(t, p.Call("run", privateFlags...), 2, "LOCKSTEP_MASK_KEY")
+	p.Env = []string{"LOCKSTEP_MASK_KEY=guessable"}
+	answers(t, p.Call("run", privateFlags...), 2, "under 16 characters")
 	p.Env = []string{"LOCKSTEP_MASK_KEY=" + maskKey}
 	var said strings.Builder
+	answers(t, p.Call("run", "--exclude-table", "userz"), 1, "--exclude-table userz names no table")
 	answers(t, p.Call("run", "--mask", "users.emial=email"), 1, "users.emial names no column")
 	answers(t, p.Call("check", "--mask", "*.emial=email", "--mask", "users.id=email", "--mask", "events.day=hash"), 1,
 		"*.emial names no column", "does not fit public.users.id", "partitioned by day")
@@ -118,7 +128,7 @@ func TestMasksLeakNothing(t *testing.T) {
 		FROM users JOIN sessions ON sessions.email = mail`, "399|399|399|399|399|0|free|free|t")
 	p.Target.selects(`SELECT string_agg(attname, ' ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = 'users'::regclass AND attnum > 0 AND NOT attisdropped`,
 		"id mail name ssn pin bio card city plan email")
-	p.Target.selects("SELECT count(*) FROM backup JOIN users USING (id, mail)", "399")
+	p.Target.selects("SELECT count(*) FROM backup JOIN users USING (id, mail) JOIN selected USING (id, mail) JOIN viewed USING (id, ssn)", "399")
 	p.Target.selects("SELECT count(*) FROM pg_constraint WHERE conrelid = 'sessions'::regclass AND contype = 'f'", "1")
 
 	// What verify and a stop say of rows.
@@ -152,7 +162,7 @@ func TestMasksLeakNothing(t *testing.T) {
 	p.Target.selects("SELECT count(detail) FROM events", "1")
 	showsNothingPrivate(t, "the target", p.Target.everything(), "hamlet")
 
-	p.Env = []string{"LOCKSTEP_MASK_KEY=another"}
+	p.Env = []string{"LOCKSTEP_MASK_KEY=another-key-that-is-as-long"}
 	answers(t, p.Call("verify"), 2, "not the key")
 	before := p.Target.SQL("SELECT mail FROM users WHERE id = 1")
 	fmt.Fprint(&said, p.Must("run", "--until", "caught-up", "--rotate-mask-key"), p.Must("verify"))

@@ -2,7 +2,7 @@ package selection
 
 import (
 	"slices"
-	"strings"
+	"sync"
 
 	"lockstep/internal/change"
 	"lockstep/internal/mask"
@@ -14,6 +14,7 @@ import (
 type editor struct {
 	tables map[string][]*subject // by their names on the source, with no schema
 	path   []string
+	names  func() *columnNames // worked out only for the statements that need them
 }
 
 // subject is a table that arrives otherwise than it is. The zero value is any other.
@@ -28,7 +29,7 @@ type subject struct {
 
 // newEditor takes tables as they arrive. One may come twice, as it is before and after a command.
 func newEditor(tables []*change.Table, path []string) *editor {
-	e := &editor{tables: map[string][]*subject{}, path: path}
+	e := &editor{tables: map[string][]*subject{}, path: path, names: sync.OnceValue(func() *columnNames { return namesOf(tables) })}
 	shapes := map[uint32][]*change.Table{}
 	for _, table := range tables {
 		shapes[table.ID] = append(shapes[table.ID], table)
@@ -95,7 +96,7 @@ func (e *editor) statement(s sqltext.Statement) string {
 	t := e.find(name)
 	switch {
 	case s.Starts("drop", "table"):
-		return e.dropTables(s)
+		return s.DropAllBut(func(name sqltext.Statement) bool { return e.find(name).archive })
 	case s.Starts("drop"):
 		return s.String()
 	case s.Starts("alter", "table"):
@@ -109,6 +110,9 @@ func (e *editor) statement(s sqltext.Statement) string {
 				return ""
 			}
 		}
+	}
+	if made := s.From(1).Skip("or", "replace").Skip("recursive").Skip("materialized"); s.Starts("create") && made.At(0).Is("view", "function", "procedure") {
+		return e.names().withoutPrivateConstants(s)
 	}
 	if s.Starts("create", "unique") && !t.staysUnique(rest, false) {
 		return s.Edit(sqltext.Replacement{Of: s.Token(1)})
@@ -169,19 +173,10 @@ func (t *subject) mayShow(s sqltext.Statement) bool {
 	return false
 }
 
-// bracketed returns what is inside a statement's first brackets.
-func bracketed(s sqltext.Statement) sqltext.Statement {
-	open := s.Find("(")
-	if open < 0 {
-		return s.Until(0)
-	}
-	return s.Until(s.Close(open)).From(open + 1)
-}
-
 // staysUnique reports whether the rows that arrive still meet a unique index or constraint. A target that misses some
 // operations may have two rows with a value that only one at a time has had.
 func (t *subject) staysUnique(definition sqltext.Statement, primary bool) bool {
-	columns := bracketed(definition)
+	columns := definition.Bracketed()
 	if len(columns.Tokens) == 0 {
 		columns = definition.Until(1)
 	}
@@ -197,7 +192,7 @@ func (e *editor) holds(t *subject, constraint, column sqltext.Statement) bool {
 	}
 	columns := column
 	if len(column.Tokens) == 0 || constraint.Starts("check") {
-		columns = bracketed(constraint)
+		columns = constraint.Bracketed()
 	}
 	switch {
 	case constraint.Starts("not", "null"):
@@ -205,7 +200,7 @@ func (e *editor) holds(t *subject, constraint, column sqltext.Statement) bool {
 			columns = constraint.Token(2)
 		}
 		return !t.usesHidden(columns) && !t.usesMask(columns, change.MaskNull)
-	case t.usesHidden(columns), constraint.Has("include") && t.usesHidden(bracketed(constraint.From(constraint.Find("include")))):
+	case t.usesHidden(columns), constraint.Has("include") && t.usesHidden(constraint.From(constraint.Find("include")).Bracketed()):
 		return false
 	case constraint.Starts("check"):
 		return !t.usesMasked(columns)
@@ -230,7 +225,7 @@ func (e *editor) stillReferences(t *subject, columns []string, reference sqltext
 	other := e.find(name)
 	theirs := other.key
 	if rest.Starts("(") {
-		theirs = names(bracketed(rest))
+		theirs = names(rest.Bracketed())
 	}
 	for i, column := range columns {
 		var referenced string
@@ -279,26 +274,15 @@ func (e *editor) item(t *subject, item sqltext.Statement) string {
 	return item.Edit(edits...)
 }
 
-// keep returns a list with each item replaced, and without those that are replaced by nothing.
-func keep(list sqltext.Statement, edit func(sqltext.Statement) string) string {
-	var kept []string
-	for _, item := range list.List() {
-		if text := edit(item); text != "" {
-			kept = append(kept, text)
-		}
-	}
-	return strings.Join(kept, ", ")
-}
-
 func (e *editor) createTable(t *subject, s, rest sqltext.Statement) string {
 	if rest.Starts("of") || rest.Starts("partition", "of") {
 		_, rest = rest.From(rest.Find("of") + 1).Name()
 	}
-	items := bracketed(rest)
+	items := rest.Bracketed()
 	if !rest.Starts("(") || len(items.Tokens) == 0 {
 		return s.String()
 	}
-	kept := keep(items, func(item sqltext.Statement) string { return e.item(t, item) })
+	kept := items.Keep(func(item sqltext.Statement) string { return e.item(t, item) })
 	if kept == "" && s.Has("of") {
 		items = rest.Until(rest.Close(0) + 1)
 	}
@@ -306,7 +290,7 @@ func (e *editor) createTable(t *subject, s, rest sqltext.Statement) string {
 }
 
 func (e *editor) alterTable(t *subject, s, actions sqltext.Statement) string {
-	kept := keep(actions, func(action sqltext.Statement) string {
+	kept := actions.Keep(func(action sqltext.Statement) string {
 		item := action.From(1).Skip("column").Skip("if", "not", "exists").Skip("if", "exists")
 		_, masked := t.masks[item.At(0).Value]
 		switch {
@@ -332,22 +316,4 @@ func (e *editor) alterTable(t *subject, s, actions sqltext.Statement) string {
 		return ""
 	}
 	return s.Edit(sqltext.Replacement{Of: actions, With: kept})
-}
-
-// dropTables spares archives.
-func (e *editor) dropTables(s sqltext.Statement) string {
-	list := s.From(2).Skip("if", "exists")
-	if last := len(list.Tokens) - 1; list.At(last).Is("cascade", "restrict") {
-		list = list.Until(last)
-	}
-	kept := keep(list, func(name sqltext.Statement) string {
-		if e.find(name).archive {
-			return ""
-		}
-		return name.String()
-	})
-	if kept == "" {
-		return ""
-	}
-	return s.Edit(sqltext.Replacement{Of: list, With: kept})
 }

@@ -33,21 +33,26 @@ const same = "the same"
 var edits = map[string]string{
 	"CREATE TABLE users (id int PRIMARY KEY, mail text DEFAULT 'a' NOT NULL CONSTRAINT c CHECK (mail > '') UNIQUE, key text, pin text NOT NULL, plan text UNIQUE)": "CREATE TABLE users (id int PRIMARY KEY, mail text NOT NULL UNIQUE, pin text , plan text )",
 	"ALTER TABLE users ADD PRIMARY KEY (id), ADD UNIQUE (n) INCLUDE (key), ALTER key SET DEFAULT 'a', ALTER mail SET DEFAULT 'a', ALTER mail SET NOT NULL":         "ALTER TABLE users ADD PRIMARY KEY (id), ALTER mail SET NOT NULL",
-	"ALTER TABLE users ADD CHECK (n > 0 OR key = 'a')":                          "",
-	"ALTER TABLE users RENAME COLUMN key TO other":                              "",
-	"ALTER TABLE users RENAME mail TO other":                                    same,
-	"ALTER TABLE other.users ALTER key SET DEFAULT 'a'":                         same,
-	"ALTER TABLE t ADD a int REFERENCES orders ON DELETE SET DEFAULT DEFAULT 1": "ALTER TABLE t ADD a int DEFAULT 1",
-	"ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES users (mail)":                 "",
-	"ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES users":                        same,
-	"ALTER TABLE t DROP CONSTRAINT c CASCADE":                                   "ALTER TABLE t DROP CONSTRAINT IF EXISTS c CASCADE",
-	"CREATE UNIQUE INDEX ON users (lower(mail)) WITH (fillfactor = '50')":       same,
-	"CREATE UNIQUE INDEX i ON public.log USING btree (code)":                    "CREATE INDEX i ON public.log USING btree (code)",
-	"CREATE UNIQUE INDEX i ON log (id)":                                         same,
-	"CREATE POLICY p ON users USING (mail = $$a$$)":                             "",
-	"CREATE VIEW v AS SELECT key FROM other.users":                              same,
-	"CREATE VIEW v AS SELECT u.key FROM users u":                                "",
-	"DROP TABLE IF EXISTS public.log, public.users CASCADE":                     "DROP TABLE IF EXISTS public.users CASCADE",
+	"ALTER TABLE users ADD CHECK (n > 0 OR key = 'a')":                                                         "",
+	"ALTER TABLE users RENAME COLUMN key TO other":                                                             "",
+	"ALTER TABLE users RENAME mail TO other":                                                                   same,
+	"ALTER TABLE other.users ALTER key SET DEFAULT 'a'":                                                        same,
+	"ALTER TABLE t ADD a int REFERENCES orders ON DELETE SET DEFAULT DEFAULT 1":                                "ALTER TABLE t ADD a int DEFAULT 1",
+	"ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES users (mail)":                                                "",
+	"ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES users":                                                       same,
+	"ALTER TABLE t DROP CONSTRAINT c CASCADE":                                                                  "ALTER TABLE t DROP CONSTRAINT IF EXISTS c CASCADE",
+	"CREATE UNIQUE INDEX ON users (lower(mail)) WITH (fillfactor = '50')":                                      same,
+	"CREATE UNIQUE INDEX i ON public.log USING btree (code)":                                                   "CREATE INDEX i ON public.log USING btree (code)",
+	"CREATE UNIQUE INDEX i ON log (id)":                                                                        same,
+	"CREATE POLICY p ON users USING (mail = $$a$$)":                                                            "",
+	"CREATE VIEW v AS SELECT key FROM other.users":                                                             same,
+	"CREATE VIEW v AS SELECT u.key FROM users u":                                                               "",
+	"CREATE VIEW w AS SELECT id FROM v WHERE lower((mail)::text) = 'a'::text AND code = 'b' OR 'c' <> v.pin":   "CREATE VIEW w AS SELECT id FROM v WHERE lower((mail)::text) = NULL::text AND code = 'b' OR NULL <> v.pin",
+	"CREATE VIEW w AS SELECT 'a' FROM v WHERE (mail = ANY (ARRAY[('b'::character varying)::text, 'c'::text]))": "CREATE VIEW w AS SELECT 'a' FROM v WHERE (mail = ANY (ARRAY[(NULL::character varying)::text, NULL::text]))",
+	"CREATE FUNCTION f() RETURNS int AS 'SELECT 1 FROM users WHERE mail NOT IN (''a'', ''b'') AND n = ''1'''":  "CREATE FUNCTION f() RETURNS int AS 'SELECT 1 FROM users WHERE mail NOT IN (NULL, NULL) AND n = ''1'''",
+	"CREATE FUNCTION f() RETURNS trigger AS $f$ BEGIN NEW.key := 'a'; RAISE 'bad %', NEW.mail; END $f$":        "CREATE FUNCTION f() RETURNS trigger AS $f$ BEGIN NEW.key := NULL; RAISE 'bad %', NEW.mail; END $f$",
+	"CREATE VIEW w AS SELECT mail, 'a' AS kind, concat(mail, 'b'), mail || 'c' FROM v":                         same,
+	"DROP TABLE IF EXISTS public.log, public.users CASCADE":                                                    "DROP TABLE IF EXISTS public.users CASCADE",
 }
 
 func TestEditor(t *testing.T) {
@@ -101,4 +106,19 @@ func FuzzStatements(f *testing.F) {
 			t.Errorf("%q is shown as %q", text, shown)
 		}
 	})
+}
+
+func TestWhatAQueryReads(t *testing.T) {
+	for text, other := range map[string]bool{
+		"SELECT extract(day FROM at), a IS DISTINCT FROM b FROM public.orders o JOIN ONLY log USING (id), generate_series(1, 2) ORDER BY a, b": false,
+		"WITH recent AS (TABLE orders) SELECT * FROM (SELECT * FROM recent) r":                                                                 false,
+		"SELECT * FROM orders, some_view":                        true,
+		"SELECT (SELECT mail FROM (some_view JOIN log ON true))": true,
+		"SELECT * FROM all_users()":                              true,
+		"TABLE scratch":                                          true,
+	} {
+		if readsOtherThan(sqltext.Parse(text), map[string]bool{"orders": true, "log": true}) != other {
+			t.Errorf("%s: want %t", text, other)
+		}
+	}
 }

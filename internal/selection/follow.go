@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"maps"
 	"slices"
 	"strings"
 
@@ -60,7 +59,7 @@ func (s *Selector) follow(ctx context.Context, in *change.SchemaChange, known *c
 func (s *Selector) followTable(ctx context.Context, t *change.TableChange, statement sqltext.Statement, known *catalog) (err error) {
 	b := known.binding(t.After, t.Before)
 	if t.Before == nil && s.Hides() {
-		b.models = modelsOf(statement, known)
+		b.models = modelsOf(statement, t.After, known)
 	} else if t.Rewritten && t.Before.Private() {
 		b.tainted = taintedBy(statement, t.Before)
 	}
@@ -86,23 +85,6 @@ func (s *Selector) followTable(ctx context.Context, t *change.TableChange, state
 	}
 	known.put(t.After)
 	return nil
-}
-
-// modelsOf returns the private tables that a statement fills a new table from, or makes it like.
-func modelsOf(statement sqltext.Statement, known *catalog) (models []*change.Table) {
-	like := false
-	for i, token := range statement.Tokens {
-		like = like || token.Is("like") && token.Depth == 1 && statement.At(i-1).Is("(", ",")
-	}
-	if !like && statement.Starts("create") && !statement.Has("as") {
-		return nil
-	}
-	for _, id := range slices.Sorted(maps.Keys(known.byID)) {
-		if table := known.byID[id]; table.Private() && statement.Mentions(table.Source().Name) {
-			models = append(models, table)
-		}
-	}
-	return models
 }
 
 // taintedBy returns the columns that ALTER TABLE has filled from private ones, with USING.

@@ -223,15 +223,33 @@ func (r *review) checkNames() {
 		}
 		taken[t.FullName()] = t
 	}
-	if r.Keyed() && len(r.MaskKey) < 16 {
-		r.warn("use a random one, such as the output of openssl rand -hex 32", "LOCKSTEP_MASK_KEY is short, and whoever guesses it can test guesses at masked values")
+}
+
+// checkExclusions refuses a new one that names no table, since the table that it was meant for would be copied.
+func (r *review) checkExclusions(ctx context.Context) error {
+	var unmatched []string
+	for _, pattern := range r.ExcludeTables {
+		if (config.Columns{Table: pattern}).Literal() && !slices.Contains(r.stored.ExcludeTables, pattern) &&
+			!slices.ContainsFunc(r.sources, func(t *change.Table) bool { return config.Match(pattern, t.Schema, t.Name) }) {
+			unmatched = append(unmatched, pattern)
+		}
 	}
+	if len(unmatched) == 0 {
+		return nil
+	}
+	others, err := pg.Rows[change.Name](ctx, r.conn, "SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('r', 'p', 'v', 'f')")
+	for _, pattern := range unmatched {
+		if !slices.ContainsFunc(others, func(n change.Name) bool { return config.Match(pattern, n.Schema, n.Name) }) {
+			r.refuse(correctName+"; for a table that is yet to come, end the pattern with *", "--exclude-table %s names no table", pattern)
+		}
+	}
+	return err
 }
 
 // checkSource looks at what the tables' shapes do not show.
 func (r *review) checkSource(ctx context.Context) error {
-	if !r.Reshapes() {
-		return nil
+	if err := r.checkExclusions(ctx); err != nil || !r.Reshapes() {
+		return err
 	}
 	narrow, err := r.narrow(ctx, r.conn, r.Edit.Tables)
 	if err != nil {
@@ -263,7 +281,7 @@ func (r *review) checkPartitions(ctx context.Context) error {
 				continue
 			}
 			for _, parent := range append(tables.parents(t.Source()), t) {
-				if name := parent.String() + c.Name; !refused[name] && slices.Contains(names(bracketed(sqltext.Parse(keys[parent.ID]))), c.Name) {
+				if name := parent.String() + c.Name; !refused[name] && slices.Contains(names(sqltext.Parse(keys[parent.ID]).Bracketed()), c.Name) {
 					refused[name] = true
 					r.refuse("let it arrive as it is", "%s is partitioned by %s, which cannot be masked or left out", parent.Source(), c.Name)
 				}

@@ -43,6 +43,9 @@ type Problem struct {
 
 func (p Problem) stop() *change.Stop { return &change.Stop{Cause: p.Text, Remedy: p.Remedy} }
 
+// shortestKey is in bytes. The target stores a fingerprint of the key, against which a short one can be guessed.
+const shortestKey = 16
+
 // Merge returns a pipeline's selection after a command's settings, which may be an edit.
 func Merge(stored, given config.Selection) (config.Selection, error) {
 	merged := stored.Edited(given)
@@ -55,6 +58,9 @@ func Merge(stored, given config.Selection) (config.Selection, error) {
 		return merged, mask.ErrKey
 	case stored.KeyID != "" && stored.KeyID != id && !given.RotateMaskKey:
 		return merged, fmt.Errorf("%w; this is not the key, though lockstep run --rotate-mask-key would make it so, and change every masked value", mask.ErrKey)
+	case stored.KeyID != id && len(given.MaskKey) < shortestKey:
+		return merged, fmt.Errorf("LOCKSTEP_MASK_KEY has under %d characters, and whoever guesses it can test guesses at masked values; "+
+			"use a random one, such as the output of openssl rand -hex 32", shortestKey)
 	default:
 		merged.KeyID = id
 	}
