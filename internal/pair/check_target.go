@@ -265,7 +265,7 @@ func (c *checker) largeObjects(ctx context.Context) error {
 	if unreadable > 0 {
 		c.add(Obstacle, "GRANT their owning role TO "+change.Quote(c.from.User), "%s may not read %d large objects on the source", c.from.User, unreadable)
 	} else if count > 0 {
-		c.add(Warning, "keep the application from writing them during the cutover, since no trigger can fence them",
+		c.add(Warning, "connect to the source as a superuser, and have the application connect as none, or else the cutover cannot fence them",
 			"PostgreSQL does not stream large objects, so the source's %d are copied at the start and brought level at the cutover", count)
 	}
 	return err

@@ -58,6 +58,7 @@ func (l *LargeObjects) Sync(ctx context.Context, source, target *pg.Conn) error 
 	} else if readable {
 		version = "(SELECT concat(m.xmin, ' ', count(*), ' ', sum(xmin::text::bigint)) FROM pg_largeobject WHERE loid = m.oid)"
 	}
+	slices.Sort(l.Own)
 	if l.synced == nil {
 		l.synced = map[uint32]string{}
 	}
@@ -85,17 +86,22 @@ func (l *LargeObjects) Sync(ctx context.Context, source, target *pg.Conn) error 
 	return nil
 }
 
+func (l *LargeObjects) isOwn(id uint32) bool {
+	_, found := slices.BinarySearch(l.Own, id)
+	return found
+}
+
 func (l *LargeObjects) syncSome(ctx context.Context, source, target *pg.Conn, ours, theirs []largeObject) error {
 	obsolete := map[uint32]largeObject{}
 	for _, object := range theirs {
-		if !slices.Contains(l.Own, object.ID) {
+		if !l.isOwn(object.ID) {
 			obsolete[object.ID] = object
 		}
 	}
 	var unsure []uint32
 	equal := map[uint32]bool{}
 	for i, object := range ours {
-		if slices.Contains(l.Own, object.ID) {
+		if l.isOwn(object.ID) {
 			return &change.Stop{Cause: fmt.Sprintf("the target has a large object %d of its own, and so has the source", object.ID),
 				Remedy: "move the target's to another OID, then run lockstep resync"}
 		}

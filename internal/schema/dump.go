@@ -83,8 +83,11 @@ func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan,
 		return nil, dumpError(conn.DB.Role, strings.TrimSpace(complaint.String()), err)
 	}
 	entries, err := parseArchive(output)
+	if err != nil {
+		return nil, err
+	}
 	plan := Plan(entries)
-	return plan.Without(plan.Dependents(isLocksteps)), err
+	return plan.Without(plan.Dependents(isLocksteps)).withoutFence(ctx, conn)
 }
 
 // dumpEnvironment turns the role's timeouts off from the start. pg_dump sees to most of them itself, but only later.

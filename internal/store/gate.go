@@ -88,10 +88,30 @@ func (g gatepost) set(ctx context.Context, conn *pg.Conn, gate Gate, peer string
 	}
 	err = conn.Run(ctx, fmt.Sprintf("CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %s; DROP FUNCTION IF EXISTS %s CASCADE",
 		g.function("gate"), pg.Literal("BEGIN "+body+" RETURN NULL; END"), g.function("fence")))
+	if err == nil {
+		err = g.setLargeObjects(ctx, conn, gate)
+	}
 	if err != nil || gate != Fenced {
 		return err
 	}
 	return g.fenceDDL(ctx, conn, refusal)
+}
+
+// setLargeObjects fences what no trigger can, by taking from PUBLIC the functions that write large objects. That needs
+// a superuser, and binds none. The comment on the gate's function lists what has to be given back.
+func (g gatepost) setLargeObjects(ctx context.Context, conn *pg.Conn, gate Gate) error {
+	script := `IF taken IS NOT NULL THEN EXECUTE 'GRANT EXECUTE ON FUNCTION ' || taken || ' TO PUBLIC'; COMMENT ON FUNCTION %[1]s IS NULL; END IF;`
+	if gate == Fenced {
+		script = `IF taken IS NULL AND current_setting('is_superuser')::bool AND EXISTS (SELECT FROM pg_largeobject_metadata) THEN
+			SELECT string_agg(oid::regprocedure::text, ', ') INTO taken FROM pg_proc WHERE oid < 16384 AND has_function_privilege('public', oid, 'EXECUTE')
+				AND proname IN ('lo_creat', 'lo_create', 'lo_from_bytea', 'lo_put', 'lo_truncate', 'lo_truncate64', 'lo_unlink', 'lowrite');
+			IF taken IS NOT NULL THEN
+				EXECUTE 'REVOKE EXECUTE ON FUNCTION ' || taken || ' FROM PUBLIC';
+				EXECUTE 'COMMENT ON FUNCTION %[1]s IS ' || quote_literal(taken);
+			END IF;
+		END IF;`
+	}
+	return conn.Run(ctx, "DO "+pg.Literal(fmt.Sprintf("DECLARE taken text := obj_description('%[1]s'::regprocedure, 'pg_proc'); BEGIN "+script+" END", g.function("gate"))))
 }
 
 func (g gatepost) fenceDDL(ctx context.Context, conn *pg.Conn, refusal string) error {
