@@ -33,10 +33,35 @@ func (l *link) divergence(ctx context.Context, history source.History) (string, 
 	// A copy of its files, started again, has the same timeline and soon as much WAL, so only the witness tells.
 	// A running pipeline raises the source's first, so that one must be read after the target's.
 	witness, err := l.from.conn.LSN(ctx, "SELECT witness FROM lockstep.pipeline WHERE id = $1", l.id())
-	if err != nil || witness >= f.Witness {
+	if err != nil {
 		return "", err
 	}
+	if witness >= f.Witness {
+		if rewritten, err := l.rewritten(ctx); !rewritten {
+			return "", err
+		}
+	}
 	return "it has gone back in time, as after a restore from a backup", nil
+}
+
+// rewritten covers a copy that was made after the last witness. If the source has started since the target last heard
+// from it, nothing that it has committed since then can lie before the target's position.
+func (l *link) rewritten(ctx context.Context) (bool, error) {
+	f, src := l.follower(), l.stream()
+	if f.AsOf == nil || f.Position == 0 {
+		return false, nil
+	}
+	// A message that starts with B has the commit's position, and its time in microseconds since 2000.
+	found, err := pg.Value[bool](ctx, l.from.conn, `SELECT CASE WHEN pg_postmaster_start_time() > $4
+			AND EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = $1 AND NOT active AND confirmed_flush_lsn < $3::text::pg_lsn)
+		THEN EXISTS (SELECT FROM pg_logical_slot_peek_binary_changes($1, $3::text::pg_lsn, NULL, 'proto_version', '1', 'publication_names', $2)
+			WHERE get_byte(data, 0) = ascii('B') AND substr(data, 2, 8) < pg_lsn_send($3::text::pg_lsn)
+				AND substr(data, 10, 8) > timestamptz_send(pg_postmaster_start_time()))
+		ELSE false END`, src.Slot(), src.Publication(), f.Position.String(), *f.AsOf)
+	if pg.Code(err) != "" && l.from.conn.Ping(ctx) == nil { // a slot that cannot be read is a gap, which has checks of its own
+		return false, nil
+	}
+	return found, err
 }
 
 func (e *engine) proveContinuity(ctx context.Context) error {
