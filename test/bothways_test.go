@@ -24,8 +24,8 @@ func TestBothWays(t *testing.T) {
 		CREATE TABLE notes (id int PRIMARY KEY, body text, version int); INSERT INTO notes SELECT g, 'old', 1 FROM generate_series(1, 6) g;
 		CREATE TABLE versions (LIKE notes INCLUDING ALL); INSERT INTO versions SELECT * FROM notes WHERE id < 4`)
 	refused(t, p.Call("check", "--both-ways", "--on-conflict", "source-wins", "--on-conflict", "notes=target-wins"),
-		"source-wins cannot converge", "notes=target-wins cannot converge", "would collide", "public.users_id_seq", "--interleave-sequences")
-	run := p.Start("--both-ways", "--on-conflict", "latest-wins", "--on-conflict", "versions=latest-wins:version", "--interleave-sequences")
+		"source-wins cannot converge", "notes=target-wins cannot converge", "would collide", "public.users_id_seq", "take turns")
+	run := p.Start("--both-ways", "--on-conflict", "latest-wins", "--on-conflict", "versions=latest-wins:version")
 	p.Wait()
 
 	for _, db := range []*Database{a, b} {

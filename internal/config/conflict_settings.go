@@ -21,7 +21,7 @@ var conflictSettings = []setting{
 	},
 	{
 		name: "interleave-sequences", toggle: true,
-		usage: "alter each sequence so that the two ends never draw the same value",
+		usage: "have the ends take turns on each sequence from the start, not only once the target draws from one",
 		set:   func(c *Config, text string) error { return setToggle(&c.Conflicts.Interleave, text) },
 	},
 }

@@ -36,7 +36,7 @@ type Policy struct {
 	Resolution Resolution `json:"resolution"`
 	Column     string     `json:"column,omitempty"`   // for LatestWins, in place of the commit time
 	Function   string     `json:"function,omitempty"` // for Merge, as SQL; empty for the one that adds up counters
-	Counters   []string   `json:"counters,omitempty"` // the columns that it adds up; empty for every plain number
+	Counters   []string   `json:"counters,omitempty"` // the columns that it adds up; empty for a table's one integer
 }
 
 // String returns the policy as --on-conflict takes it.

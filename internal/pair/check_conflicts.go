@@ -38,7 +38,7 @@ func (c *checker) policies(ctx context.Context) error {
 		}
 	}
 	if !k.SharesAny() {
-		if k.Interleave {
+		if c.Conflicts.Interleave {
 			c.add(Obstacle, "add --both-ways or --on-conflict", "--interleave-sequences is for a target that others write to")
 		}
 		return nil
@@ -48,7 +48,7 @@ func (c *checker) policies(ctx context.Context) error {
 		return nil
 	}
 	k.shared = slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary || t.Unlogged || !k.Shares(t) })
-	for _, check := range []func(context.Context) error{k.bothWays, k.edits, k.oldRows, k.constraints, k.sessions, k.arguments, k.clocks, k.collisions} {
+	for _, check := range []func(context.Context) error{k.bothWays, k.edits, k.oldRows, k.constraints, k.sessions, k.arguments, k.counters, k.clocks, k.collisions} {
 		if err := check(ctx); err != nil {
 			return err
 		}
@@ -157,7 +157,7 @@ func (k *policyChecker) oldRows(ctx context.Context) error {
 			"a conflict policy needs REPLICA IDENTITY FULL, under which updates fail on tables that another publication has only some columns of: %s", some(partly))
 	}
 	if names := k.those(func(t *change.Table) bool { return len(t.Key) == 0 }); len(names) > 0 {
-		k.add(Warning, "give each a primary key, unless rows are only added", "in tables with no key, a row that both ends update ends up there twice: %s", some(names))
+		k.add(Warning, "give each a primary key, unless rows are only added", "in tables with no key, an update to a row that the other end has changed stops the pipeline: %s", some(names))
 	}
 	if !k.conflicts().SharesAny() {
 		k.add(Change, "", "source: set REPLICA IDENTITY FULL on %d tables, until lockstep drop; target: let others write to them once they are copied", len(k.shared))
@@ -175,7 +175,7 @@ func (k *policyChecker) constraints(ctx context.Context) error {
 	}{
 		{Obstacle, "contype IN ('p', 'u', 'x') AND condeferrable", "rows that collide under a deferrable constraint would both be kept, unseen",
 			"make the constraints NOT DEFERRABLE, or give their tables the policy stop"},
-		{Warning, "contype = 'f' AND conparentid = 0", "a row that one end adds while the other deletes the row that it refers to is left an orphan",
+		{Warning, "contype = 'f' AND conparentid = 0", "a row that one end adds while the other deletes the row that it refers to is left an orphan, which verify reports",
 			"delete such rows on one end only, or mark them as deleted"},
 	}
 	for _, kind := range kinds {
@@ -221,10 +221,6 @@ func (k *policyChecker) arguments(ctx context.Context) error {
 		k.add(Obstacle, "correct its name, or give them another with --on-conflict PATTERN=POLICY", "these tables lack a column that their policy names: %s", some(lacking))
 	}
 	for _, policy := range k.Policies {
-		if policy.AddsCounters() && len(policy.Counters) == 0 {
-			k.add(Warning, "name the counters: merge:add_counters(COLUMN, ...)",
-				"%s adds up every number that is in no key, also a price that both ends set or insert", policy)
-		}
 		found := policy.Function == ""
 		for _, s := range []*side{k.to, k.from} {
 			if found || s == k.from && !k.fresh {
@@ -242,6 +238,39 @@ func (k *policyChecker) arguments(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// counters checks that it is clear which columns the shipped merge adds up.
+func (k *policyChecker) counters(ctx context.Context) error {
+	var ids []uint32
+	for _, table := range k.shared {
+		if k.For(table).AddsCounters() && len(table.Key) > 0 {
+			ids = append(ids, table.ID)
+		}
+	}
+	if len(ids) == 0 {
+		return nil
+	}
+	numbers, err := store.Numbers(ctx, k.from.conn, ids...)
+	var unclear, taken []string
+	for _, table := range k.shared {
+		policy := k.For(table)
+		if err != nil || !policy.AddsCounters() || len(table.Key) == 0 {
+			continue
+		}
+		if counters, problem := store.Counters(policy, numbers[table.ID]); problem != "" {
+			unclear = append(unclear, table.String()+" ("+problem+")")
+		} else if len(policy.Counters) < len(counters) {
+			taken = append(taken, table.String()+"."+counters[0])
+		}
+	}
+	if len(unclear) > 0 {
+		k.add(Obstacle, store.NameCounters, "merge cannot tell what to add up in %s", some(unclear))
+	}
+	if len(taken) > 0 && !slices.EqualFunc(k.Policies, k.conflicts().Policies, func(a, b config.Policy) bool { return a.String() == b.String() }) {
+		k.add(Change, "", "in a conflict, add up what each end has added to %s", some(taken))
+	}
+	return err
 }
 
 func (k *policyChecker) clocks(ctx context.Context) error {
@@ -263,7 +292,7 @@ func (k *policyChecker) clocks(ctx context.Context) error {
 }
 
 func (k *policyChecker) collisions(ctx context.Context) error {
-	syncer := sequence.Syncer{Selection: k.selection(k.from)}
+	syncer := sequence.Syncer{Selection: k.selection(k.from).Edited(k.Selection)}
 	var pairs []sequence.Pair
 	if err := persist(ctx, func() (err error) { pairs, err = syncer.Read(ctx, k.from.conn, k.to.conn); return err }); err != nil {
 		if Refusal(err) { // which sourcePrivileges has reported
@@ -277,13 +306,13 @@ func (k *policyChecker) collisions(ctx context.Context) error {
 			names = append(names, pair.Source.String())
 		}
 	}
-	switch {
-	case len(names) == 0:
-	case k.Interleave:
-		k.add(Change, "", "both ends: double the step of these sequences, so that the ends take turns: %s", some(names))
-	default:
-		k.add(Warning, "add --interleave-sequences, or draw from each on one end only",
-			"these sequences would collide, giving different rows on the two ends the same key: %s", some(names))
+	when := ""
+	if !interleaves(k.Conflicts) {
+		when = "once the target draws from a sequence, or at once with --interleave-sequences, "
+	}
+	if len(names) > 0 {
+		k.add(Change, "", "both ends: %sdouble the step of these sequences, which would collide, so that the ends take turns "+
+			"(--exclude-sequence leaves one as it is): %s", when, some(names))
 	}
 	return nil
 }

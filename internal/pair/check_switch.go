@@ -47,6 +47,9 @@ func (c *cutover) check(ctx context.Context) (Report, error) {
 			return nil, err
 		}
 	}
+	if err := c.ownWrites(ctx, k); err != nil {
+		return nil, err
+	}
 	if c.needsVerify() {
 		k.add(Change, "", "verify that the two ends are equal")
 	} else if !c.NoVerify && !c.records {

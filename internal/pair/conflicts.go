@@ -13,7 +13,6 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
-	"lockstep/internal/sequence"
 	sink "lockstep/internal/sink/postgres"
 	"lockstep/internal/store"
 )
@@ -106,7 +105,7 @@ func (l *link) sendOldRows(ctx context.Context, s *side) (whole map[uint32]bool,
 		whole, ids = nil, append(ids, 0)
 	}
 	return whole, s.write(ctx, func(conn *pg.Conn) error {
-		err := conn.Run(ctx, `WITH gone AS (DELETE FROM lockstep.whole WHERE pipeline = $1 AND relation <> ALL ($2))
+		err := conn.Run(ctx, `WITH gone AS (DELETE FROM lockstep.whole WHERE pipeline = $1 AND relation NOT IN (SELECT unnest($2::oid[])))
 			INSERT INTO lockstep.whole SELECT $1, unnest($2::oid[]) ON CONFLICT DO NOTHING`, id, ids)
 		if err == nil {
 			err = saveConflicts(ctx, conn, id, conflicts)
@@ -119,7 +118,7 @@ func (l *link) sendOldRows(ctx context.Context, s *side) (whole map[uint32]bool,
 			ID uint32
 		}
 		due, err := pg.Rows[unfit](ctx, conn, `SELECT nspname, relname, c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-			WHERE CASE WHEN c.oid = ANY ($2) THEN relreplident <> 'f' OR CASE WHEN $3 THEN lockstep.watch_script($1, c.oid, true) IS NOT NULL END
+			WHERE CASE WHEN c.oid IN (SELECT unnest($2::oid[])) THEN relreplident <> 'f' OR CASE WHEN $3 THEN lockstep.watch_script($1, c.oid, true) IS NOT NULL END
 				ELSE c.oid IN (SELECT relation FROM lockstep.identity) AND $4 END`, id, ids, conflicts.BothWays, !reflect.DeepEqual(conflicts, s.end.Conflicts))
 		for i := 0; i < len(due) && err == nil; i++ {
 			err = conn.Gently(ctx, due[i].Name, fmt.Sprintf("SELECT lockstep.fit(%d)", due[i].ID))
@@ -143,6 +142,9 @@ func (u *upkeep) tendConflicts(ctx context.Context) error {
 			u.send(e.openBack)
 		}
 		return u.awaitNewcomers(ctx)
+	}
+	if err := l.interleaveOnceDrawn(ctx); err != nil {
+		return err
 	}
 	if whole != nil && u.version != u.vetted { // a new table that a pattern takes has yet to send its old rows
 		u.vetted = u.version
@@ -169,34 +171,10 @@ func (l *link) unopened(ctx context.Context, members []store.Member) (string, er
 	if slices.ContainsFunc(members, func(m store.Member) bool { return shareable[m.Table.ID] != m.Shared }) {
 		return "the guards have yet to follow the conflict policies", nil
 	}
-	if !l.conflicts().Interleave {
-		return "", nil
+	if due, err := l.interleavingDue(ctx); !due {
+		return "", err
 	}
-	syncer := sequence.Syncer{Selection: l.selection(l.from)}
-	pairs, err := syncer.Read(ctx, l.from.conn, l.to.conn)
-	if errors.Is(err, change.ErrMoved) || err == nil && len(sequence.Interleavable(pairs)) > 0 {
-		return "sequences have yet to be interleaved", nil
-	}
-	return "", err
-}
-
-// keepSequences keeps the target's sequences from repeating the source's values, in whichever way was chosen.
-func (l *link) keepSequences(ctx context.Context, syncer *sequence.Syncer) error {
-	if !l.conflicts().Interleave {
-		return syncer.Sync(ctx, l.from.conn, l.to.conn)
-	}
-	return l.from.write(ctx, func(conn *pg.Conn) error { return syncer.Interleave(ctx, conn, l.to.conn) })
-}
-
-// separateSequences undoes the interleaving, if both ends are there to say how far they have come.
-func (l *link) separateSequences(ctx context.Context) error {
-	if !l.conflicts().Interleave || l.home.end == nil {
-		return nil
-	}
-	syncer := sequence.Syncer{Selection: l.selection(l.home)}
-	return l.home.write(ctx, func(conn *pg.Conn) error {
-		return persist(ctx, func() error { return syncer.Separate(ctx, conn, l.away.conn) })
-	})
+	return "sequences have yet to be interleaved", nil
 }
 
 // planOverwrite is what a resync has to say first.
@@ -216,14 +194,23 @@ func (l *link) planOverwrite() ([]string, error) {
 
 // verifyShared is verify, with what it means for a target that others write to.
 func (l *link) verifyShared(ctx context.Context, options VerifyOptions) (*Verification, error) {
+	verify := l.verify
 	if l.conflicts().BothWays {
-		return l.verifyBothWays(ctx, options)
+		verify = l.verifyBothWays
 	}
-	result, err := l.verify(ctx, options)
-	if err == nil && len(result.Differences) > 0 && l.conflicts().SharesAny() {
+	result, err := verify(ctx, options)
+	if err != nil || !l.conflicts().SharesAny() {
+		return result, err
+	}
+	if len(result.Differences) > 0 && !l.conflicts().BothWays {
 		result.Notes = append(result.Notes, "others write to the target: their rows are among the differences, and --repair would undo them")
 	}
-	return result, err
+	broken, err := l.brokenKeys(ctx)
+	if len(broken) == 0 {
+		return result, err
+	}
+	result.Equal, result.Schema = false, append(result.Schema, broken...)
+	return result, store.Update(ctx, l.to.conn, l.id(), "verified_at = NULL, differed_at = now()")
 }
 
 // verifyGuarded is the verify before a cutover. It compares no rows of the tables that others write to.

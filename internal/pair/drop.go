@@ -87,7 +87,7 @@ func (l *link) dropEnd(ctx context.Context, s *side, end *store.End, keepFence b
 		if err := store.Release(ctx, conn, end.ID); err != nil {
 			return err
 		}
-		if err := store.Validate(ctx, conn); err != nil {
+		if err := store.ValidateIfAble(ctx, conn); err != nil {
 			return err
 		}
 		if keepFence {

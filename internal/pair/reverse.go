@@ -114,7 +114,7 @@ func (l *link) settle(ctx context.Context, atHome bool) error {
 			Remedy: "lockstep verify names the rows; carry them over by hand, and stop whatever wrote them"}
 	}
 	if invalid := errors.Join(store.Validate(ctx, leader.conn), store.Unwatch(ctx, leader.conn, id)); invalid != nil {
-		return errors.Join(err, invalid)
+		return errors.Join(err, fmt.Errorf("%s takes writes now, but: %w", leader.db.Label, invalid))
 	}
 	return errors.Join(err, store.Update(ctx, leader.conn, id, "settled = true"))
 }

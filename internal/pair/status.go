@@ -162,8 +162,8 @@ func (l *link) targetStatus(ctx context.Context) (Status, error) {
 	if status.Phase == PhaseCuttingOver {
 		status.Notes = append(status.Notes, "neither end takes writes; if no cutover is running, lockstep cutover makes the target writable and lockstep rollback the source")
 	}
-	if f.Unguarded {
-		status.Notes = append(status.Notes, "a guard on the target has been off; lockstep verify shows whether anything was written")
+	if err := l.guardStatus(ctx, &status); err != nil {
+		return status, err
 	}
 	if err := l.conflictStatus(ctx, &status); err != nil {
 		return status, err

@@ -77,7 +77,7 @@ func (u *upkeep) round(ctx context.Context) error {
 	}
 	steps := []func(context.Context) error{l.checkSeal, u.witnessWrites, u.pruneLogs}
 	if !l.backward { // nothing is ever loaded into the source
-		steps = append(steps, u.followPromotion, u.readMembers, u.tendConflicts, u.watchTables, u.syncSequences)
+		steps = append(steps, u.followPromotion, u.readMembers, u.watchGuards, u.tendConflicts, u.watchTables, u.syncSequences)
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {

@@ -11,6 +11,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/store"
 )
 
 // merge gives each step the result of the policy's function.
@@ -58,21 +59,22 @@ func (r *referee) addCounters(ctx context.Context, steps []*step) error {
 	return err
 }
 
-// findCounters takes the policy's, or else every number that does not identify or refer to a row.
 func (r *referee) findCounters(ctx context.Context) error {
 	if r.counters != nil {
 		return nil
 	}
-	identifying, err := pg.Values[string](ctx, r.conn, `SELECT attname FROM pg_attribute WHERE attrelid = $1 AND (attidentity <> ''
-		OR EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND indisunique AND attnum = ANY (indkey))
-		OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'f' AND attnum = ANY (conkey)))`, r.relation)
+	numbers, err := store.Numbers(ctx, r.conn, r.relation)
 	if err != nil {
 		return err
 	}
-	numbers := []uint32{pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.NumericOID, pgtype.Float4OID, pgtype.Float8OID}
-	for _, f := range r.t.fields {
-		chosen := slices.Contains(r.policy.Counters, f.Name) || len(r.policy.Counters) == 0 && !slices.Contains(identifying, f.Name)
-		r.counters = append(r.counters, chosen && slices.Contains(numbers, f.BaseID))
+	names := r.columns()
+	sent := slices.DeleteFunc(numbers[r.relation], func(n store.Number) bool { return !slices.Contains(names, n.Name) })
+	counters, problem := store.Counters(r.policy, sent)
+	if problem != "" { // the table, or the column, has come since the check
+		return &change.Stop{Table: r.t.layout.Table.String(), Cause: "both ends have written the same row, and merge cannot tell what to add up: " + problem, Remedy: store.NameCounters}
+	}
+	for _, name := range names {
+		r.counters = append(r.counters, slices.Contains(counters, name))
 	}
 	return nil
 }
