@@ -140,6 +140,17 @@ func TestOutsideSnowflakeKeepsATableThatHasPolicies(t *testing.T) {
 	s.Want("SELECT m FROM public.t", "1")
 }
 
+func TestOutsideSnowflakeRefusesACollatedKey(t *testing.T) {
+	t.Parallel()
+	s := NewFakesnow(t)
+	s.SQL("ALTER DATABASE SET DEFAULT_DDL_COLLATION = 'en-ci'")
+	p := s.From("CREATE TABLE a (id int PRIMARY KEY, note text); CREATE TABLE t (code text PRIMARY KEY); INSERT INTO t VALUES ('a'), ('A')", "")
+	says(t, p.Call("run", "--until", "caught-up"), 1, "public.t", `"CODE" has a collation`)
+	s.SQL("ALTER DATABASE SET DEFAULT_DDL_COLLATION = ''")
+	p.Must("resync", "--table", "t", "--yes")
+	s.Want("SELECT count(*) FROM public.t", "2")
+}
+
 func TestOutsideSnowflakeLetsTheWarehouseSleep(t *testing.T) {
 	t.Parallel()
 	s := NewFakesnow(t)

@@ -1,7 +1,8 @@
 """Serves fakesnow on loopback until standard input ends, and prints the port.
 
-The emulator is as it comes, with two additions: the part of Snowflake's SQL API that reads rows, and a GET_DDL that
-shows nothing but the row access policy that a table has been given.
+The emulator is as it comes, with three additions: the part of Snowflake's SQL API that reads rows, a GET_DDL that
+shows nothing but the row access policy that a table has been given, and a DEFAULT_DDL_COLLATION that only has the
+information schema report a collation on text.
 """
 
 import logging
@@ -21,16 +22,21 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 policies: dict[tuple[str, str], str] = {}
+collations: dict[str, str] = {}
 execute = FakeSnowflakeCursor.execute
 
 
-def execute_with_policies(cursor: FakeSnowflakeCursor, command: str, *args: object, **options: object) -> FakeSnowflakeCursor:
+def execute_with_additions(cursor: FakeSnowflakeCursor, command: str, *args: object, **options: object) -> FakeSnowflakeCursor:
     database = cursor._conn.database
     if added := re.fullmatch(r"ALTER TABLE (\S+) ADD (ROW ACCESS POLICY .*)", command):
         policies[database, added[1]] = " WITH " + added[2]
         command = "SELECT 1"
     elif asked := re.fullmatch(r"SELECT GET_DDL\('TABLE', '(.*)'\)", command, re.DOTALL):
         command = f"SELECT 'create or replace TABLE T (){policies.get((database, asked[1]), '')};'"
+    elif given := re.fullmatch(r"ALTER DATABASE SET DEFAULT_DDL_COLLATION = '(.*)'", command):
+        collations[database], command = given[1], "SELECT 1"
+    elif collations.get(database):
+        command = command.replace("COLLATION_NAME IS NOT NULL", "DATA_TYPE = 'TEXT'")
     return execute(cursor, command, *args, **options)
 
 
@@ -49,7 +55,7 @@ async def statements(request: Request) -> JSONResponse:
     return await run_in_threadpool(query, await request.json())
 
 
-FakeSnowflakeCursor.execute = execute_with_policies
+FakeSnowflakeCursor.execute = execute_with_additions
 app.add_route("/api/v2/statements", statements, methods=["POST"])
 shared_fs.duck_conn.execute("SET GLOBAL autoinstall_known_extensions = false")
 shared_fs.connect("home")  # two logins that create one database at once would fail

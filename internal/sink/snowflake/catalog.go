@@ -85,3 +85,22 @@ func (o *output) admit(c *catalog, t *event.Table) *change.Stop {
 	c.owners[name] = owner{o.pipeline, source, c.owners[name].shown}
 	return nil
 }
+
+// uncollated stops if a table of the commit's events compares keys by a collation, under which different ones may be
+// equal. Only the table itself shows that, since it may come from its schema, the database or the account.
+func (o *output) uncollated(ctx context.Context) error {
+	rows, err := o.list(ctx, "SELECT TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME FROM INFORMATION_SCHEMA.COLUMNS WHERE COLLATION_NAME IS NOT NULL")
+	collated := map[[2]string]bool{}
+	for _, row := range rows {
+		collated[[2]string{change.Name{Schema: row[0], Name: row[1]}.Quoted(), change.Quote(row[2])}] = true
+	}
+	for _, e := range o.events {
+		for _, c := range o.columns(e.Table) {
+			if home := o.home(e.Table); e.Op != event.Drop && (c.key || len(e.Table.Key) == 0) && collated[[2]string{home, c.name}] {
+				return &change.Stop{Table: e.Table.String(), Cause: "the column " + c.name + " has a collation in Snowflake, under which different rows could be taken for one",
+					Remedy: "set DEFAULT_DDL_COLLATION to '' on the database and its schemas, DROP TABLE " + home + ", then lockstep resync --table " + e.Table.String()}
+			}
+		}
+	}
+	return err
+}

@@ -62,7 +62,10 @@ func (o *output) define(ctx context.Context) (dml []string, err error) {
 	if err = o.run(ctx, slices.Concat(statements, p.creates, p.ddl)...); err == nil && len(p.creates) > 0 {
 		err = o.run(ctx, "USE SCHEMA "+ownSchema) // to create a schema also makes it the current one
 	}
-	return p.dml, err
+	if err != nil {
+		return nil, err
+	}
+	return p.dml, o.uncollated(ctx)
 }
 
 // fence returns a statement that ends the request if another process has taken over. A request outlives its process,

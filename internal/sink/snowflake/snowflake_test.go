@@ -31,6 +31,7 @@ func TestParse(t *testing.T) {
 		"u:hush@org-acct.snowflakecomputing.com/db/?role=r": "org-acct.snowflakecomputing.com:443 org-acct db ",
 		"me@example.com:hush@org-acct/db?schema=raw":        "org-acct.snowflakecomputing.com:443 org-acct db raw",
 		"u:hush@127.0.0.1:8000/db?account=a&protocol=http":  "127.0.0.1:8000 a db ",
+		"u:hush@org-acct/db?protocol=http":                  "allow_http=true",
 		"u:hush@org-acct":                                   "must be like",
 		"org-acct/db":                                       "must be like",
 		"u:12/hush@org-acct/db":                             "must be like",

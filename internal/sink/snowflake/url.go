@@ -17,6 +17,7 @@ import (
 	"github.com/youmark/pkcs8"
 
 	"lockstep/internal/sink/event"
+	"lockstep/internal/sink/web"
 )
 
 // defaultInterval leaves a warehouse that suspends after a minute asleep for most of the time.
@@ -60,6 +61,9 @@ func Parse(target string) (event.Target, error) {
 			return nil, fmt.Errorf("in the target's URL: %w", err)
 		}
 	}
+	if err := web.RefusePlain(d.login.Protocol, d.login.Host, options.Get(web.AllowHTTP)); err != nil {
+		return nil, err
+	}
 	if fold(d.schema) == ownSchema {
 		return nil, errors.New("in the target's URL: the schema " + ownSchema + " is for Lockstep's state; give another")
 	}
@@ -96,9 +100,9 @@ func (d *Database) set(name, text string) (err error) {
 				return errors.New("text must name a column as schema.table.column")
 			}
 		}
-	case "private_key_file":
+	case "private_key_file", web.AllowHTTP:
 	default:
-		return errors.New("the options are warehouse, role, schema, private_key_file, interval, text, account and protocol")
+		return errors.New("the options are warehouse, role, schema, private_key_file, interval, text, account, protocol and allow_http")
 	}
 	return nil
 }

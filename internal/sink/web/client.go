@@ -16,16 +16,17 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"lockstep/internal/change"
+	"lockstep/internal/config"
 	"lockstep/internal/pg"
 )
 
 // NewClient returns a client that follows no redirect, since that would take rows and secrets to another place. It
 // takes the options ca, cert, key and timeout out of those that it is given.
 func NewClient(options url.Values, timeout time.Duration) (*http.Client, error) {
-	config := &tls.Config{MinVersion: tls.VersionTLS12}
+	trust := &tls.Config{MinVersion: tls.VersionTLS12}
 	if file := Take(options, "ca"); file != "" {
-		config.RootCAs = x509.NewCertPool()
-		if pem, _ := os.ReadFile(file); !config.RootCAs.AppendCertsFromPEM(pem) {
+		trust.RootCAs = x509.NewCertPool()
+		if pem, _ := os.ReadFile(file); !trust.RootCAs.AppendCertsFromPEM(pem) {
 			return nil, errors.New("ca in the target's URL must name a file of PEM certificates")
 		}
 	}
@@ -34,15 +35,30 @@ func NewClient(options url.Values, timeout time.Duration) (*http.Client, error) 
 		if err != nil {
 			return nil, fmt.Errorf("cert and key in the target's URL must name a PEM certificate and its key: %w", err)
 		}
-		config.Certificates = append(config.Certificates, pair)
+		trust.Certificates = append(trust.Certificates, pair)
 	}
 	timeout, err := TakeDuration(options, "timeout", timeout)
 	if err != nil {
 		return nil, err
 	}
 	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.TLSClientConfig, transport.MaxIdleConnsPerHost, transport.DisableCompression = config, 16, true
+	transport.TLSClientConfig, transport.MaxIdleConnsPerHost, transport.DisableCompression = trust, 16, true
 	return &http.Client{Transport: transport, Timeout: timeout, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}, nil
+}
+
+// AllowHTTP is the option with which a user vouches for the network.
+const AllowHTTP = "allow_http"
+
+// RefusePlain returns an error for plain HTTP to another machine, unless the value of the option AllowHTTP is true.
+func RefusePlain(scheme, host, allowed string) error {
+	switch {
+	case allowed != "" && allowed != "true" && allowed != "false":
+		return errors.New(AllowHTTP + " in the target's URL must be true or false")
+	case scheme == "http" && allowed != "true" && !config.Loopback(host):
+		return errors.New("plain HTTP to another machine would show the rows, and any credentials, to the network; " +
+			"use https, or if that network is private, add the option " + AllowHTTP + "=true to the target's URL")
+	}
+	return nil
 }
 
 // Take removes an option and returns it, so that those which are left are unknown.

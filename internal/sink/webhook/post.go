@@ -19,6 +19,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/sink/event"
 	"lockstep/internal/sink/web"
 )
 
@@ -30,12 +31,22 @@ const (
 
 var errTooLarge = errors.New("too large")
 
+// unsigned concerns only a command that sends, so the others need no secret.
+var unsigned = change.Stop{Cause: "the webhook has no secret, so its receiver could not tell Lockstep's batches from anyone else's",
+	Remedy: "export LOCKSTEP_WEBHOOK_SECRET=whsec_$(openssl rand -base64 32), and give the receiver the same"}
+
+// Check implements event.Checker.
+func (o *output) Check(context.Context, []*event.Table, bool) ([]change.Stop, error) {
+	if len(o.secrets) == 0 {
+		return []change.Stop{unsigned}, nil
+	}
+	return nil, nil
+}
+
 // deliver posts the events, which are a JSON array, until the receiver has taken them or refuses them for good.
 func (o *output) deliver(ctx context.Context, id string, events []byte) error {
 	if len(o.secrets) == 0 {
-		o.warn.Do(func() {
-			slog.Warn("batches are not signed, since LOCKSTEP_WEBHOOK_SECRET is not set", "pipeline", o.pipeline)
-		})
+		return new(unsigned)
 	}
 	body := web.AppendString(fmt.Appendf(nil, `{"format":%d,"id":%q,"pipeline":`, format, id), o.pipeline)
 	body = append(append(append(body, `,"events":`...), events...), '}')
@@ -98,9 +109,7 @@ func (t *Target) post(ctx context.Context, id string, body []byte) (time.Duratio
 	request.Header.Set("Idempotency-Key", id)
 	request.Header.Set("Webhook-Id", id)
 	request.Header.Set("Webhook-Timestamp", strconv.FormatInt(now, 10))
-	if len(t.secrets) > 0 {
-		request.Header.Set("Webhook-Signature", sign(t.secrets, id, now, body))
-	}
+	request.Header.Set("Webhook-Signature", sign(t.secrets, id, now, body))
 	if t.authorization != "" && t.url.User == nil {
 		request.Header.Set("Authorization", t.authorization)
 	}

@@ -18,7 +18,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"lockstep/internal/sink/event"
@@ -49,7 +48,6 @@ type Target struct {
 	batch         int
 	interval      time.Duration
 	client        *http.Client
-	warn          sync.Once
 }
 
 // Parse reads https://user:password@host/path?query#option=value. The query is the receiver's. Its errors never quote
@@ -83,8 +81,11 @@ func Parse(target string) (*Target, error) {
 	if t.client, err = web.NewClient(options, 30*time.Second); err != nil {
 		return nil, err
 	}
+	if err := web.RefusePlain(u.Scheme, u.Hostname(), web.Take(options, web.AllowHTTP)); err != nil {
+		return nil, err
+	}
 	if len(options) > 0 {
-		return nil, errors.New("the options after # in the target's URL are secret, batch, interval, timeout, ca, cert and key")
+		return nil, errors.New("the options after # in the target's URL are secret, batch, interval, timeout, ca, cert, key and allow_http")
 	}
 	return t, nil
 }

@@ -21,6 +21,9 @@ func TestParse(t *testing.T) {
 	for url, want := range map[string]string{
 		"https://host/hidden?batch=theirs#secret=whsec_a+b/cw==&batch=5": "",
 		"https://me:hidden#1@host/path":                                  "percent-encoded",
+		"http://host/hidden":                                             "allow_http=true",
+		"http://host/hidden#allow_http=true":                             "",
+		"http://localhost:8080/hidden":                                   "",
 		"https:///hidden":                                                "must be like",
 		"https://host/hidden#secret=whsec_hidden!":                       "base64",
 		"https://host/hidden#batch=0":                                    "above zero",
