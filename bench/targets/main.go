@@ -7,17 +7,18 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"os/signal"
 	"regexp"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"text/tabwriter"
 	"time"
 
-	"lockstep/internal/config"
 	"lockstep/internal/pgbin"
 	"lockstep/internal/scratch"
 )
@@ -44,12 +45,13 @@ type kind struct {
 type server struct {
 	url func(name string) string
 	env []string
-	// count returns how many rows a table of the schema public has. Only inserts have been made.
-	count func(ctx context.Context, name, table string) (int64, error)
+	// count returns how many rows of a table in the schema public have a column. With logs, each update adds one.
+	logs  bool
+	count func(ctx context.Context, name, table, column string) (int64, error)
 	// shown, if set, returns when a table's last row came into sight.
 	shown func(name, table string) (time.Time, error)
 	// onward, if set, runs after the pipeline, and is timed in its place.
-	onward func(ctx context.Context, name string) (time.Duration, config.Bytes, error)
+	onward func(ctx context.Context, name string) (usage, error)
 	// clear, if set, frees what a pipeline wrote.
 	clear func(ctx context.Context, name string) error
 	// rival, if set, is timed beside the snapshot, after it and before clear. The source has the same name as the target.
@@ -62,27 +64,30 @@ type lab struct {
 	source  *scratch.Server
 	binary  string
 	runs    int
+	scale   float64
 	created int
 }
+
+func (l *lab) scaled(size int) int { return max(int(float64(size)*l.scale), 1) }
 
 // settings are those of a small production server, where no background work falls into one contender's time.
 var settings = map[string]string{"shared_buffers": "1GB", "maintenance_work_mem": "256MB", "max_wal_size": "16GB", "checkpoint_timeout": "1h", "autovacuum": "off"}
 
 func main() {
 	runs := flag.Int("runs", 3, "how often to time each")
-	only := flag.String("only", "", "run only the workloads that match this `regexp`, such as parquet/backlog")
+	only := flag.String("only", "", "run only the workloads that match this `regexp`, such as parquet/backlog; those under wide/ run only if it has that word")
 	scale := flag.Float64("scale", 1, "multiply the rows and the tables by this")
 	binary := flag.String("lockstep", "bin/lockstep", "the `binary` to time")
 	flag.Parse()
 	log.SetFlags(log.Ltime)
-	if err := run(&lab{binary: *binary, runs: *runs}, *only, *scale); err != nil {
+	if err := run(&lab{binary: *binary, runs: *runs, scale: *scale}, *only); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(l *lab, only string, scale float64) error {
+func run(l *lab, only string) error {
 	pattern, err := regexp.Compile(only)
-	if err != nil || l.runs < 1 || scale <= 0 {
+	if err != nil || l.runs < 1 || l.scale <= 0 {
 		return errors.New("-only must be a regexp, and -runs and -scale above zero")
 	}
 	ctx, cancel := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -98,11 +103,15 @@ func run(l *lab, only string, scale float64) error {
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	defer table.Flush()
 	fmt.Fprintf(table, "\nPostgreSQL %d on %s/%s, %d cores, medians of %d runs\n\n", l.source.Major(), runtime.GOOS, runtime.GOARCH, runtime.NumCPU(), l.runs)
-	fmt.Fprintln(table, "workload\trows\tseconds\trows a second\tpeak memory\tbeside\tseconds\tshare of its rate")
+	fmt.Fprintln(table, "workload\trows\tseconds\trows a second\tCPU seconds\tpeak memory\tbeside\tseconds\tshare of its rate")
+	all := workloads
+	if strings.Contains(only, "wide") {
+		all = slices.Concat(workloads, wideWorkloads(l.scaled))
+	}
 	var failures []error
 	for _, k := range kinds {
-		k.rows, k.tables = max(int(float64(k.rows)*scale)/1000, 1)*1000, max(int(float64(k.tables)*scale), 1)
-		if chosen := slices.DeleteFunc(slices.Clone(workloads), func(w workload) bool { return !pattern.MatchString(k.name + "/" + w.name) }); len(chosen) > 0 {
+		k.rows, k.tables = max(l.scaled(k.rows)/1000, 1)*1000, l.scaled(k.tables)
+		if chosen := slices.DeleteFunc(slices.Clone(all), func(w workload) bool { return !pattern.MatchString(k.name + "/" + w.name) }); len(chosen) > 0 {
 			failures = append(failures, l.measure(ctx, k, chosen, table))
 		}
 	}
@@ -126,14 +135,21 @@ func (l *lab) measure(ctx context.Context, k kind, chosen []workload, table *tab
 			}
 			log.Printf("%s/%s: %v beside %v", k.name, w.name, r.times, r.rivalTimes)
 		}
-		took := median(r.times)
-		fmt.Fprintf(table, "%s/%s\t%d\t%.2f\t%.0f\t%s", k.name, w.name, r.rows, took, float64(r.rows)/took, r.memory)
-		if r.rival != "" {
-			fmt.Fprintf(table, "\t%s\t%.2f\t%.0f%%", r.rival, median(r.rivalTimes), 100*median(r.rivalTimes)/took)
+		r.print(table, k.name+"/"+w.name)
+		if r.backlog != nil {
+			r.backlog.print(table, k.name+"/"+w.name+", backlog")
 		}
-		fmt.Fprintln(table)
 	}
 	return nil
+}
+
+func (r *result) print(table io.Writer, name string) {
+	took := median(r.times)
+	fmt.Fprintf(table, "%s\t%d\t%.2f\t%.0f\t%.2f\t%s", name, r.rows, took, float64(r.rows)/took, median(r.cpu), r.memory)
+	if r.rival != "" {
+		fmt.Fprintf(table, "\t%s\t%.2f\t%.0f%%", r.rival, median(r.rivalTimes), 100*median(r.rivalTimes)/took)
+	}
+	fmt.Fprintln(table)
 }
 
 func median(times []time.Duration) (seconds float64) {

@@ -31,9 +31,10 @@ func openParquet(ctx context.Context, l *lab) (*server, error) {
 		return nil, errors.Join(err, postgres.Close())
 	}
 	return &server{
-		url: func(name string) string { return "file://" + filepath.Join(dir, name) },
-		count: func(ctx context.Context, name, table string) (int64, error) {
-			cmd := exec.CommandContext(ctx, strings.TrimSpace(string(duckdb)), "-init", os.DevNull, "-list", "-noheader", "-c", "SELECT count(note) FROM '*.parquet'")
+		logs: true,
+		url:  func(name string) string { return "file://" + filepath.Join(dir, name) },
+		count: func(ctx context.Context, name, table, column string) (int64, error) {
+			cmd := exec.CommandContext(ctx, strings.TrimSpace(string(duckdb)), "-init", os.DevNull, "-list", "-noheader", "-c", "SELECT count("+column+") FROM '*.parquet'")
 			cmd.Dir = filepath.Join(dir, name, "public", table)
 			output, err := cmd.Output()
 			if err != nil {

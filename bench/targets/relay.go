@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"time"
 
-	"lockstep/internal/config"
 	"lockstep/internal/kafkalab"
 	"lockstep/internal/pg"
 	"lockstep/internal/scratch"
@@ -26,11 +25,11 @@ func openToKafka(ctx context.Context, l *lab) (*server, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.count = func(ctx context.Context, name, table string) (int64, error) {
-		if _, _, err := r.consume(ctx, name); err != nil {
+	s.count = func(ctx context.Context, name, table, column string) (int64, error) {
+		if _, err := r.consume(ctx, name); err != nil {
 			return 0, err
 		}
-		return r.count(ctx, name, table)
+		return r.count(ctx, name, table, column)
 	}
 	return s, nil
 }
@@ -70,24 +69,24 @@ func (r *relay) url(name string) string {
 	return fmt.Sprintf("kafka://%s/%s?format=lockstep", r.broker.Address, name)
 }
 
-func (r *relay) consume(ctx context.Context, name string) (time.Duration, config.Bytes, error) {
+func (r *relay) consume(ctx context.Context, name string) (usage, error) {
 	const duplicateDatabase = "42P04"
 	if err := r.postgres.CreateDatabase(ctx, name); err != nil && !pg.Is(err, duplicateDatabase) {
-		return 0, 0, err
+		return usage{}, err
 	}
 	if err := r.postgres.Exec(ctx, name, "CHECKPOINT"); err != nil {
-		return 0, 0, err
+		return usage{}, err
 	}
 	return timeCommand(exec.CommandContext(ctx, r.binary, "run", "--until", "caught-up", "--source", r.url(name), "--target", r.postgres.URL(name)))
 }
 
-func (r *relay) count(ctx context.Context, name, table string) (count int64, err error) {
+func (r *relay) count(ctx context.Context, name, table, column string) (count int64, err error) {
 	db, err := pg.Parse("target", r.postgres.URL(name))
 	if err != nil {
 		return 0, err
 	}
 	err = db.Use(ctx, func(conn *pg.Conn) error {
-		count, err = pg.Value[int64](ctx, conn, "SELECT count(note) FROM public."+table)
+		count, err = pg.Value[int64](ctx, conn, "SELECT count("+column+") FROM public."+table)
 		return err
 	})
 	return count, err

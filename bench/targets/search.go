@@ -25,7 +25,7 @@ func openSearch(ctx context.Context, l *lab) (*server, error) {
 	c := cluster{node}
 	s := &server{
 		url: func(name string) string { return "opensearch+http://" + c.Address + "/" + name },
-		count: func(ctx context.Context, name, table string) (int64, error) {
+		count: func(ctx context.Context, name, table, _ string) (int64, error) {
 			var reply struct{ Count int64 }
 			err := c.read(ctx, "/"+name+".public."+table+"/_count", "", &reply)
 			return reply.Count, err
@@ -36,9 +36,9 @@ func openSearch(ctx context.Context, l *lab) (*server, error) {
 		close:     c.Close,
 	}
 	// An index with a replica counts as two shards, and a node takes a thousand unless it is told otherwise.
-	_, err = c.Call(ctx, http.MethodPut, "/_cluster/settings", `{"persistent":{"cluster.max_shards_per_node":4000}}`)
+	_, err = c.Call(ctx, http.MethodPut, "/_cluster/settings", `{"persistent":{"cluster.max_shards_per_node":40000}}`)
 	if err == nil { // a run of both that does not count, so that whoever goes first does not wait for the JVM's compiler
-		err = l.once(ctx, kind{rows: 200_000}, s, workload{measure: (*trial).snapshot}, &result{})
+		err = l.once(ctx, kind{rows: min(l.scaled(200_000), 200_000)}, s, workload{measure: (*trial).snapshot}, &result{})
 	}
 	if err != nil {
 		c.Close()

@@ -15,12 +15,12 @@ func openSnowflake(context.Context, *lab) (*server, error) {
 	}
 	return &server{
 		url: emulator.URL,
-		count: func(_ context.Context, name, table string) (int64, error) {
+		count: func(_ context.Context, name, table, column string) (int64, error) {
 			client, err := snowlab.NewClient(emulator.URL(name))
 			if err != nil {
 				return 0, err
 			}
-			rows, err := client.Query("SELECT COUNT(note) FROM public." + table)
+			rows, err := client.Query("SELECT COUNT(" + column + ") FROM public." + table)
 			if err != nil {
 				return 0, err
 			}

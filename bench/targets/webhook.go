@@ -27,9 +27,10 @@ func openWebhook(context.Context, *lab) (*server, error) {
 		}
 	}))
 	return &server{
-		url: func(name string) string { return receiver.URL + "/" + name },
-		env: []string{"LOCKSTEP_WEBHOOK_SECRET=whsec_YmVuY2htYXJr"},
-		count: func(_ context.Context, name, table string) (int64, error) {
+		logs: true,
+		url:  func(name string) string { return receiver.URL + "/" + name },
+		env:  []string{"LOCKSTEP_WEBHOOK_SECRET=whsec_YmVuY2htYXJr"},
+		count: func(_ context.Context, name, table, _ string) (int64, error) {
 			mu.Lock()
 			defer mu.Unlock()
 			return counts["/"+name+"/"+table], nil

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"lockstep/bench/shapes"
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
@@ -27,10 +28,11 @@ type workload struct {
 var workloads = []workload{{"snapshot", (*trial).snapshot}, {"backlog", (*trial).backlog}, {"many-tables", (*trial).manyTables}}
 
 type result struct {
-	rows              int
-	times, rivalTimes []time.Duration
-	rival             string
-	memory            config.Bytes
+	rows                   int
+	times, cpu, rivalTimes []time.Duration
+	rival                  string
+	memory                 config.Bytes
+	backlog                *result // of a workload that times a copy, and then this too
 }
 
 // A trial is one pipeline, from a new database.
@@ -71,13 +73,14 @@ func (t *trial) sql(ctx context.Context, scripts ...string) error {
 	return nil
 }
 
-// transactions repeats a body, which has the counter i, inside the server.
-func transactions(count int, body string) string {
-	return fmt.Sprintf("DO $$ BEGIN SET synchronous_commit = off; FOR i IN 1..%d LOOP %s; COMMIT; END LOOP; END $$", count, body)
+// usage is what a process took.
+type usage struct {
+	took, cpu time.Duration
+	memory    config.Bytes
 }
 
 // lockstep runs a command to its end, and returns how long that took and its peak memory.
-func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (time.Duration, config.Bytes, error) {
+func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (usage, error) {
 	cmd := exec.CommandContext(ctx, l.binary, append(args, "--source", l.source.URL(name), "--target", target)...)
 	cmd.Env = slices.Concat(os.Environ(), env, []string{"PGBIN=" + l.source.Bin})
 	return timeCommand(cmd)
@@ -88,39 +91,40 @@ func (l *lab) copyTo(ctx context.Context, postgres *scratch.Server, name, target
 	if err := postgres.CreateDatabase(ctx, target); err != nil {
 		return 0, err
 	}
-	took, _, err := l.lockstep(ctx, name, postgres.URL(target), nil, "run", "--until", "caught-up")
-	return took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+target+" WITH (FORCE)"))
+	used, err := l.lockstep(ctx, name, postgres.URL(target), nil, "run", "--until", "caught-up")
+	return used.took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+target+" WITH (FORCE)"))
 }
 
-func timeCommand(cmd *exec.Cmd) (time.Duration, config.Bytes, error) {
+func timeCommand(cmd *exec.Cmd) (usage, error) {
 	// Linux counts this process's own peak in its child's, so that is brought down first.
 	debug.FreeOSMemory()
 	_ = os.WriteFile("/proc/self/clear_refs", []byte("5"), 0)
 	started := time.Now()
 	if output, err := cmd.CombinedOutput(); err != nil {
-		return 0, 0, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, output[max(0, len(output)-2000):])
+		return usage{}, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, output[max(0, len(output)-2000):])
 	}
-	return time.Since(started), config.Bytes(scratch.PeakMemory(cmd.ProcessState)), nil
+	state := cmd.ProcessState
+	return usage{time.Since(started), state.UserTime() + state.SystemTime(), config.Bytes(scratch.PeakMemory(state))}, nil
 }
 
 // catchUp times a whole process, from its start until it has everything in sight in the target.
-func (t *trial) catchUp(ctx context.Context) (time.Duration, error) {
-	took, memory, err := t.lockstep(ctx, t.name, t.server.url(t.name), t.server.env, "run", "--until", "caught-up")
+func (t *trial) catchUp(ctx context.Context) (usage, error) {
+	used, err := t.lockstep(ctx, t.name, t.server.url(t.name), t.server.env, "run", "--until", "caught-up")
 	if err == nil && t.server.onward != nil {
-		took, memory, err = t.server.onward(ctx, t.name)
+		used, err = t.server.onward(ctx, t.name)
 	}
-	t.memory = max(t.memory, memory)
-	return took, err
+	t.memory = max(t.memory, used.memory)
+	return used, err
 }
 
-// timed is catchUp, and then checks the count of a table's rows.
-func (t *trial) timed(ctx context.Context, table string, want int) error {
-	took, err := t.catchUp(ctx)
+// timed is catchUp, and then checks the count of a table's rows that have a column.
+func (t *trial) timed(ctx context.Context, table, column string, want int) error {
+	used, err := t.catchUp(ctx)
 	if err != nil {
 		return err
 	}
-	t.times, t.ended = append(t.times, took), time.Now()
-	got, err := t.server.count(ctx, t.name, table)
+	t.times, t.cpu, t.ended = append(t.times, used.took), append(t.cpu, used.cpu), time.Now()
+	got, err := t.server.count(ctx, t.name, table, column)
 	if err == nil && got != int64(want) {
 		err = fmt.Errorf("the target has %d rows of %s, and the source %d", got, table, want)
 	}
@@ -132,7 +136,7 @@ func (t *trial) snapshot(ctx context.Context) error {
 	if err := t.sql(ctx, createOrders, fmt.Sprintf("INSERT INTO orders %s(1, %d) g", ordersRows, t.rows), "VACUUM (FREEZE, ANALYZE)"); err != nil {
 		return err
 	}
-	if err := t.timed(ctx, "orders", t.rows); err != nil || t.server.rival == nil {
+	if err := t.timed(ctx, "orders", "note", t.rows); err != nil || t.server.rival == nil {
 		return err
 	}
 	took, err := t.server.rival(ctx, t.name)
@@ -149,7 +153,7 @@ func (t *trial) backlog(ctx context.Context) error {
 	if _, err := t.catchUp(ctx); err != nil {
 		return err
 	}
-	if err := t.sql(ctx, transactions(t.rows/1000, "INSERT INTO orders "+ordersRows+"(i * 1000 - 999, i * 1000) g")); err != nil {
+	if err := t.sql(ctx, shapes.Transactions(t.rows/1000, "INSERT INTO orders "+ordersRows+"(i * 1000 - 999, i * 1000) g")); err != nil {
 		return err
 	}
 	took, err := t.readOnly(ctx)
@@ -157,7 +161,7 @@ func (t *trial) backlog(ctx context.Context) error {
 		return err
 	}
 	t.rival, t.rivalTimes = "only reading the stream", append(t.rivalTimes, took)
-	if err := t.timed(ctx, "orders", t.rows); err != nil || t.server.shown == nil {
+	if err := t.timed(ctx, "orders", "note", t.rows); err != nil || t.server.shown == nil {
 		return err
 	}
 	// The reader's time ends with its last row, and leaves out advancing the slot. So does this.
@@ -213,15 +217,15 @@ func (t *trial) manyTables(ctx context.Context) error {
 		return fmt.Sprintf("EXECUTE format('INSERT INTO orders%%s %s($1, $2) g', %s) USING %s, %s", strings.ReplaceAll(ordersRows, "'", "''"), table, from, to)
 	}
 	create := fmt.Sprintf("EXECUTE format('%s', i); ", strings.Replace(createOrders, "orders", "orders%s", 1))
-	if err := t.sql(ctx, transactions(count, create+insert("i", "1", fmt.Sprint(first)))); err != nil {
+	if err := t.sql(ctx, shapes.Transactions(count, create+insert("i", "1", fmt.Sprint(first)))); err != nil {
 		return err
 	}
 	if _, err := t.catchUp(ctx); err != nil {
 		return err
 	}
 	last := fmt.Sprintf("%d + (i - 1) / %d * %d", first, count, each)
-	if err := t.sql(ctx, transactions(count*rounds, insert(fmt.Sprintf("1 + mod(i, %d)", count), last+" + 1", fmt.Sprint(last, " + ", each)))); err != nil {
+	if err := t.sql(ctx, shapes.Transactions(count*rounds, insert(fmt.Sprintf("1 + mod(i, %d)", count), last+" + 1", fmt.Sprint(last, " + ", each)))); err != nil {
 		return err
 	}
-	return t.timed(ctx, fmt.Sprint("orders", count), first+rounds*each)
+	return t.timed(ctx, fmt.Sprint("orders", count), "note", first+rounds*each)
 }
