@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"encoding/json"
 	"encoding/xml"
 	"fmt"
@@ -47,7 +48,7 @@ func TestOutsideContractS3(t *testing.T) {
 		s3, lake := NewS3(t), NewLake(t)
 		gate := NewGate(t, s3.Address)
 		return Target{URL: s3.URL(gate.Address), Env: s3.Env(), Down: gate.Down, Up: gate.Up, Refuses: parquetRefuses, Read: func(table Shape) []Row {
-			s3.Download(table.Schema+"/"+table.Name, lake.Dir)
+			s3.Download(folderOf(table), lake.Dir)
 			return lake.Read(table)
 		}}
 	})
@@ -108,24 +109,54 @@ func (l *Lake) Files(table string) []string {
 	return files
 }
 
+var (
+	encodedInFolders = regexp.MustCompile(`^\.|[/\\%*?\[\]{}=:[:cntrl:]]`)
+	likeOwnColumn    = regexp.MustCompile(`(?i)^_+(op|lsn|seq|copy|time|missing|bounds)$`)
+)
+
+// folderOf follows the manual.
+func folderOf(table Shape) string {
+	encode := func(name string) string {
+		return encodedInFolders.ReplaceAllStringFunc(name, func(c string) string { return fmt.Sprintf("%%%02X", c[0]) })
+	}
+	return encode(table.Schema) + "/" + encode(table.Name)
+}
+
+// columnsOf returns each column's name in the files, as the manual has it for a table that has dropped none.
+func columnsOf(table Shape) map[string]string {
+	names, taken := map[string]string{}, map[string]bool{}
+	for i, column := range table.Columns {
+		name := column.Name
+		if likeOwnColumn.MatchString(name) {
+			name = "_" + name
+		}
+		for taken[strings.ToLower(name)] {
+			name += fmt.Sprint("_", i+1)
+		}
+		names[column.Name], taken[strings.ToLower(name)] = name, true
+	}
+	return names
+}
+
 var manualQueries = regexp.MustCompile("(?s)```sql\n(WITH .*?);\n```")
 
 // Read runs the manual's query for a table's current rows.
 func (l *Lake) Read(table Shape) (rows []Row) {
 	l.t.Helper()
-	folder := table.Schema + "/" + table.Name
+	folder := folderOf(table)
 	if len(l.Files(folder)) == 0 {
 		return nil
 	}
 	manual, err := os.ReadFile("../docs/parquet.md")
 	must(l.t, err)
 	queries := manualQueries.FindAllStringSubmatch(string(manual), -1)
-	query, key, columns, shown := queries[1][1], []string{}, []string{"_bounds"}, []string{"'_bounds', _bounds"}
+	query, key, columns, shown := queries[1][1], []string{}, []string{"_bounds"}, []string{"'(bounds)', _bounds"}
+	names := columnsOf(table)
 	for _, name := range table.Key {
-		query, key = queries[0][1], append(key, change.Quote(name))
+		query, key = queries[0][1], append(key, change.Quote(cmp.Or(names[name], name)))
 	}
 	for _, column := range table.Columns {
-		name, form := change.Quote(column.Name), "%s::VARCHAR"
+		name, form := change.Quote(names[column.Name]), "%s::VARCHAR"
 		if strings.HasPrefix(column.Type, "bytea") {
 			form = `'\x' || hex(%s)`
 		}
@@ -135,14 +166,14 @@ func (l *Lake) Read(table Shape) (rows []Row) {
 		}
 		columns, shown = append(columns, name), append(shown, "'"+strings.ReplaceAll(column.Name, "'", "''")+"', "+value)
 	}
-	query = strings.NewReplacer("/data/lake/public/orders", folder, "id, status, total", strings.Join(columns, ", "), "BY id", "BY "+strings.Join(key, ", ")).Replace(query)
+	query = strings.NewReplacer("/data/lake/public/orders", strings.ReplaceAll(folder, "'", "''"), "id, status, total", strings.Join(columns, ", "), "BY id", "BY "+strings.Join(key, ", ")).Replace(query)
 	for line := range strings.Lines(l.SQL("SELECT json_object(" + strings.Join(shown, ", ") + ") FROM (" + query + ")")) {
 		var row Row
 		must(l.t, json.Unmarshal([]byte(strings.ReplaceAll(line, " (BC)", " BC")), &row))
-		bounds, _ := row["_bounds"].(map[string]any)
-		for name, given := range bounds {
-			if items, selected := row[name].([]any); selected {
-				row[name] = given.(string) + "=" + nest(items, arrayBounds.FindAllStringSubmatch(given.(string), -1))
+		bounds, _ := row["(bounds)"].(map[string]any)
+		for name, inFile := range names {
+			if given, listed := bounds[inFile].(string); listed {
+				row[name] = given + "=" + nest(row[name].([]any), arrayBounds.FindAllStringSubmatch(given, -1))
 			}
 		}
 		rows = append(rows, row)

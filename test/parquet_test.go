@@ -11,9 +11,11 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"lockstep/internal/change"
 )
 
-var parquetCases = flag.String("parquet-cases", "^(ddl-rename-and-swap|ddl-type-evolution|deferrable-constraints|equal-but-distinct-keys|toast-in-the-key)$",
+var parquetCases = flag.String("parquet-cases", "^(ddl-rename-and-swap|ddl-type-evolution|deferrable-constraints|equal-but-distinct-keys|odd-identifiers|toast-in-the-key)$",
 	"the `regexp` for the cases that are also sent to Parquet")
 
 func lakeFeed(t *testing.T, options string) (*Pipeline, *Lake) {
@@ -45,12 +47,40 @@ func TestOutsideParquetCases(t *testing.T) {
 			p.Source.File(filepath.Join(casesDir, name, "changes.sql"))
 			p.Must("run", "--until", "caught-up")
 			for _, table := range Shapes(p.Source) {
-				lake.latestCopies(table.Schema + "/" + table.Name)
+				lake.latestCopies(folderOf(table))
 				if difference := Difference(p.Source, table, lake.Read(table)); difference != "" {
 					t.Errorf("%s.%s differs:\n%s", table.Schema, table.Name, difference)
 				}
 			}
 		})
+	}
+}
+
+func TestOutsideParquetKeepsHostileNames(t *testing.T) {
+	t.Parallel()
+	p, lake := lakeFeed(t, "")
+	names := []string{"..", "../../out", "*", "[a]", "a", "a?", "{a,b}", "k=v", `back\slash`, "it's", "%2A", "line\nbreak", " ", "x.parquet", "_op", "__OP", "list", "element", "é表"}
+	var columns []string
+	for _, name := range names {
+		columns = append(columns, change.Quote(name)+" int[] DEFAULT "+fmt.Sprintf("'[0:0]={%d}'", len(columns)))
+	}
+	setup, changes := `CREATE SCHEMA ".."; CREATE TABLE "..".wide ("_lsn" int PRIMARY KEY, `+strings.Join(columns, ", ")+`); INSERT INTO "..".wide VALUES (1), (2);`, `DELETE FROM "..".wide WHERE _lsn = 1;`
+	for i, name := range names[:14] {
+		table := `"..".` + change.Quote(name)
+		setup += fmt.Sprintf("CREATE TABLE %s (id int PRIMARY KEY); INSERT INTO %[1]s VALUES (%d);", table, i)
+		changes += fmt.Sprintf("UPDATE %s SET id = id + 100;", table)
+	}
+	for _, script := range []string{setup, changes} {
+		p.Source.SQL(script)
+		p.Must("run", "--until", "caught-up")
+	}
+	for _, table := range Shapes(p.Source) {
+		if difference := Difference(p.Source, table, lake.Read(table)); difference != "" {
+			t.Errorf("%q differs:\n%s", table.Name, difference)
+		}
+	}
+	if beside, _ := os.ReadDir(filepath.Dir(lake.Dir)); len(beside) != 2 { // the folder, and the link to it
+		t.Errorf("beside the folder are %v", beside)
 	}
 }
 
@@ -60,10 +90,16 @@ func TestOutsideParquetHasEachChangeOnceUnderKills(t *testing.T) {
 	p, lake := lakeFeed(t, "?size=64kB&interval=0s")
 	p.Source.SQL(fmt.Sprintf(countersSQL, 1000, rows) + "CREATE TABLE log AS SELECT id, pad FROM counters; CREATE TABLE a (n int)")
 	stop := Count(t, p.Source, rows)
+	written := func() int { // out of sight, while a copy is filling
+		files, _ := os.ReadDir(filepath.Join(lake.Dir, "_lockstep", "default", "filling"))
+		return len(files) + len(lake.Files("public/counters")) + len(lake.Files("public/log"))
+	}
 	for i, table := range []string{"counters", "counters", "log", "log"} { // within each copy
-		before := len(lake.Files("public/" + table))
+		before := written()
 		run := p.Start("--workers", "1")
-		Eventually(t, "more is written", func() bool { return len(lake.Files("public/"+table)) > before || p.Status().Ready })
+		Eventually(t, "more is written", func() bool {
+			return written() > before && (table == "counters" || len(lake.Files("public/counters")) > 0) || p.Status().Ready
+		})
 		run.Kill()
 		p.Source.SQL(fmt.Sprintf("INSERT INTO log VALUES (-1, 'twin'); DELETE FROM log WHERE id IN (%d, %d); INSERT INTO a VALUES (1)", 1+i, rows-i))
 	}

@@ -259,7 +259,7 @@ func TestOutsideSearchLanes(t *testing.T) {
 		must(t, err)
 		return out
 	}
-	first, other, reader, want := open(0), open(1), open(0), event.Entries{}
+	first, other, reader, want := open(0), open(1), open(0), map[string][]byte{}
 	for _, out := range []event.Output{first, other} {
 		_, err = out.Claim(t.Context())
 		must(t, err)
@@ -267,14 +267,16 @@ func TestOutsideSearchLanes(t *testing.T) {
 	for round := range 8 { // enough for the entries to move from the head to the base, more than once
 		entries := map[string][]byte{fmt.Sprint("table/", round-3): nil, fmt.Sprint("table/", round): fmt.Appendf(nil, `{"a.b":"<%09000d>"}`, round)}
 		must(t, first.Commit(t.Context(), entries))
+		maps.Copy(want, entries)
+		delete(want, fmt.Sprint("table/", round-3))
 		got, err := reader.Read(t.Context())
-		if must(t, err); !maps.EqualFunc(got, want.With(entries).Map(), bytes.Equal) {
+		if must(t, err); !maps.EqualFunc(got, want, bytes.Equal) {
 			t.Fatalf("after commit %d the entries are %v", round, slices.Sorted(maps.Keys(got)))
 		}
 	}
 	successor := open(0)
 	got, err := successor.Claim(t.Context())
-	if must(t, err); !maps.EqualFunc(got, want.Map(), bytes.Equal) {
+	if must(t, err); !maps.EqualFunc(got, want, bytes.Equal) {
 		t.Errorf("a successor finds the entries %v", slices.Sorted(maps.Keys(got)))
 	}
 	if err := first.Commit(t.Context(), nil); !errors.Is(err, pg.ErrRetry) {
@@ -290,4 +292,58 @@ func TestOutsideSearchLanes(t *testing.T) {
 	}
 	must(t, reader.Drop(t.Context()))
 	must(t, other.Commit(t.Context(), nil))
+}
+
+// The server forgets deletes at once here, so only the fence keeps a late request from bringing a row back.
+func TestOutsideSearchRefusesAReplacedWriter(t *testing.T) {
+	t.Parallel()
+	s := NewSearch(t)
+	s.template("items", `{"settings":{"index.gc_deletes":"0s"}}`)
+	target, err := search.Parse(s.URL())
+	must(t, err)
+	table := &event.Table{Name: change.Name{Schema: "public", Name: "items"}, Copy: 1, Key: []int{0}, Columns: []event.Column{{Name: "id", Form: event.Form{Kind: event.Int32}}}}
+	claim := func() (event.Output, error) {
+		out, _ := target.Open("default", 0)
+		_, err := out.Claim(t.Context())
+		return out, err
+	}
+	send := func(out event.Output, op event.Op, id string, lsn change.LSN) error {
+		e := event.Event{Op: op, Table: table, Row: change.NewRow([]change.Value{change.Value("t\x00\x00\x00\x01" + id)}), Place: event.Place{LSN: lsn}}
+		return errors.Join(out.Writer().Write(t.Context(), &e), out.Commit(t.Context(), nil))
+	}
+	has := func(id string) bool {
+		_, err := s.Call(t.Context(), http.MethodGet, "/"+s.Prefix+".public.items/_doc/"+id, "")
+		return err == nil
+	}
+	first, err := claim()
+	must(t, errors.Join(err, first.Define(t.Context(), &event.TableEvent{Op: event.Begin, Table: table}), first.Commit(t.Context(), nil)))
+	must(t, send(first, event.Insert, "1", 10))
+
+	// A request that the cluster has taken waits here for a replica, and the next claim waits for the request.
+	s.Must(http.MethodPut, "/"+s.Prefix+".public.items/_settings", `{"index.write.wait_for_active_shards":"all"}`)
+	held, claimed := make(chan error, 1), make(chan event.Output, 1)
+	go func() { held <- send(first, event.Insert, "2", 20) }()
+	Eventually(t, "the request waits", func() bool {
+		return bytes.Contains(s.Must(http.MethodGet, "/_tasks?actions=*bulk*&detailed", ""), []byte("lockstep."+s.Prefix+".public.items"))
+	})
+	go func() {
+		second, err := claim()
+		if err != nil || !has("2") {
+			t.Errorf("a claim has ended before the request: %v", err)
+		}
+		claimed <- second
+	}()
+	Eventually(t, "the inlet is gone", func() bool {
+		return !bytes.Contains(s.Must(http.MethodGet, "/"+s.Prefix+".public.items/_alias", ""), []byte(".1.w"))
+	})
+	s.Must(http.MethodPut, "/"+s.Prefix+".public.items/_settings", `{"index.number_of_replicas":0}`)
+	second := <-claimed
+	if err := <-held; !errors.Is(err, pg.ErrRetry) {
+		t.Errorf("a process that was replaced commits with %v", err)
+	}
+
+	must(t, send(second, event.Delete, "1", 30))
+	if err := send(first, event.Update, "1", 30); !errors.Is(err, pg.ErrRetry) || has("1") {
+		t.Errorf("a late request gives %v, and has brought the row back: %t", err, has("1"))
+	}
 }

@@ -65,7 +65,10 @@ func (l *link) check(ctx context.Context) (pair.Report, error) {
 		return nil, err
 	}
 	if fresh {
-		add(pair.Change, fmt.Sprintf("target: store the pipeline's position, and send the changes of %d tables to %s", len(tables), l.out.Label()), "")
+		add(pair.Change, fmt.Sprintf("target: store the pipeline's position, and send the changes of %s to %s", count(tables), l.out.Label()), "")
+	}
+	if err := l.checkOmissions(ctx, tables, add); err != nil {
+		return nil, err
 	}
 	if l.rows {
 		err := l.checkRows(ctx, tables, add)
@@ -82,24 +85,21 @@ func (l *link) check(ctx context.Context) (pair.Report, error) {
 	return report, nil
 }
 
+func count(tables []*change.Table) string {
+	if len(tables) == 1 {
+		return "1 table"
+	}
+	return fmt.Sprint(len(tables), " tables")
+}
+
 // checkRows asks a target of rows whether it can take the tables.
-func (l *link) checkRows(ctx context.Context, shapes []*change.Table, add func(level pair.Level, text, remedy string)) (err error) {
-	sink := &event.Sink{Source: l.source, State: &event.State{}}
-	defer sink.Close()
-	if sink.Generated, err = l.generated(ctx); err != nil {
-		return err
-	}
-	for _, t := range shapes {
-		for _, c := range t.Columns {
-			if t.Kind == change.Ordinary && (c.Generated == "v" || c.Generated != "" && !sink.Generated) {
-				add(pair.Warning, t.String()+": the generated column "+c.Name+" is left out, since PostgreSQL does not stream it", "compute it in the target")
-			}
-		}
-	}
+func (l *link) checkRows(ctx context.Context, shapes []*change.Table, add func(level pair.Level, text, remedy string)) error {
 	checker, ok := l.out.(event.Checker)
 	if !ok {
 		return nil
 	}
+	sink := &event.Sink{Source: l.source, State: &event.State{Settings: &l.settings}}
+	defer sink.Close()
 	tables, err := sink.Describe(ctx, shapes)
 	if err != nil {
 		return err

@@ -41,7 +41,7 @@ func (f *Feed) Resync(ctx context.Context, confirm pair.Confirm) error {
 		return err
 	}
 	tables := slices.DeleteFunc(l.state.Shapes(), func(t *change.Table) bool { return !chosen(t) })
-	if err := confirm([]string{fmt.Sprintf("Send every row of %d tables to %s again.", len(tables), l.out.Label())}); err != nil {
+	if err := confirm([]string{fmt.Sprintf("Send every row of %s to %s again.", count(tables), l.out.Label())}); err != nil {
 		return err
 	}
 	running, err := l.running(ctx)

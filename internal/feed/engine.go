@@ -61,7 +61,7 @@ func (e *engine) claim(ctx context.Context) (err error) {
 	e.state, e.sink.State.Settings = e.sink.State, &stored
 	e.state.Stop, e.state.StopAt = nil, nil
 	e.sink.Follows = !e.guest()
-	e.sink.Generated, err = e.generated(ctx)
+	stored.Generated, err = e.generated(ctx)
 	return err
 }
 

@@ -71,10 +71,11 @@ func New(settings config.Config, connector *Connector) (f *Feed, err error) {
 // link is a pipeline's two ends, connected.
 type link struct {
 	*Feed
-	out   event.Store
-	conn  *pg.Conn
-	who   pg.Identity
-	state *event.State
+	out    event.Store
+	conn   *pg.Conn
+	who    pg.Identity
+	state  *event.State
+	parser event.Parser
 	// settings are the stored ones with what the command was given, or those of a new pipeline.
 	settings event.Settings
 }
@@ -119,7 +120,7 @@ func (l *link) read(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	state, err := event.ParseState(entries)
+	state, err := l.parser.Parse(entries)
 	if err != nil {
 		return err
 	}

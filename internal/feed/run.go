@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"time"
 
 	"lockstep/internal/change"
@@ -172,6 +171,9 @@ func (u *upkeep) round(ctx context.Context, position change.LSN, level bool) err
 		if u.told = time.Now(); wal.Low() {
 			slog.Warn("the WAL budget is running out", "pipeline", u.Name, "wal", wal.String())
 		}
+		if omitted := u.omitted(u.sink.State); len(omitted) > 0 {
+			slog.Error(omitted[0].Cause, "pipeline", u.Name, "table", omitted[0].Table, "remedy", omitted[0].Remedy)
+		}
 		return err
 	}
 	if u.guest() || !level || position < u.suspectedAt || len(u.pipeline.Errands) > 0 {
@@ -183,7 +185,7 @@ func (u *upkeep) round(ctx context.Context, position change.LSN, level bool) err
 	}
 	// What the stream has yet to deliver looks like drift too, so act only on what outlasts it.
 	drifted, err := u.source.Drift(ctx, u.conn, u.sink.State.Shapes())
-	if slices.ContainsFunc(drifted, func(id uint32) bool { return slices.Contains(u.suspects, id) }) {
+	if len(common(u.suspects, drifted)) > 0 {
 		u.pipeline.Errands <- u.pipeline.Level
 		drifted = nil
 	}

@@ -8,8 +8,11 @@ import (
 	"lockstep/internal/sink/event"
 	"lockstep/internal/sink/kafka"
 	"lockstep/internal/sink/parquet"
+	"lockstep/internal/sink/search"
 	"lockstep/internal/sink/snowflake"
 	"lockstep/internal/sink/stdout"
+	"lockstep/internal/sink/webhook"
+	"lockstep/internal/store"
 )
 
 // rowTargets reads the URLs of the targets that take rows, by their schemes. The primary is that of a PostgreSQL
@@ -27,6 +30,17 @@ var rowTargets = map[string]func(url string, primary *pg.DB) (event.Target, erro
 }
 
 func parquetTarget(url string, _ *pg.DB) (event.Target, error) { return parquet.Parse(url) }
+
+func searchTarget(url string, _ *pg.DB) (event.Target, error) { return search.Parse(url) }
+
+// webhookTarget keeps the entries on the source, since a webhook cannot and this machine should not.
+func webhookTarget(url string, primary *pg.DB) (event.Target, error) {
+	target, err := webhook.Parse(url)
+	if err == nil && primary != nil {
+		target.Keep = func(owner string) (webhook.Keeper, error) { return &store.Entries{DB: *primary, Owner: owner}, nil }
+	}
+	return target, err
+}
 
 func schemeOf(target string) string {
 	if scheme, _, found := strings.Cut(target, ":"); found {

@@ -50,14 +50,15 @@ func (s *Sink) commitWith(ctx context.Context, entries map[string][]byte) error 
 	if err := s.Output.Commit(ctx, entries); err != nil {
 		return err
 	}
-	if len(s.dirty) > 0 {
-		s.behind = s.State.Unsent()
+	for id := range s.dirty {
+		s.notePending(id)
 	}
-	if s.rows != nil {
-		clear(s.rows.defined)
+	if len(s.dirty) > 0 { // a map that has been large is slow to clear, and to range over
+		if s.dirty = map[uint32]bool{}; s.rows != nil {
+			s.rows.defined = map[change.Name]bool{}
+		}
 	}
 	s.stored, s.opened, s.committed = s.State.Progress, time.Time{}, time.Now()
-	clear(s.dirty)
 	return nil
 }
 

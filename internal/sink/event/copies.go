@@ -196,14 +196,22 @@ func (r *rows) adopt(ctx context.Context) (err error) {
 			r.touch(m.Table.ID)
 		}
 	}
-	return r.finish(ctx)
+	return r.finish(ctx, r.State.Members())
 }
 
-// announce begins the copies that a round of the snapshot starts on.
-func (r *rows) announce(ctx context.Context, chunks []*chunk) error {
+// announce begins the copies that a round of the snapshot starts on. That takes a commit, so if there are any, it
+// begins those of some later tables too.
+func (r *rows) announce(ctx context.Context, chunks []*chunk, later []*source) error {
+	var tables []*source
 	for _, c := range chunks {
-		if !c.Begun {
-			t, err := r.describe(ctx, c.layout)
+		tables = append(tables, c.source)
+	}
+	if slices.ContainsFunc(tables, func(t *source) bool { return !t.Begun }) {
+		tables = append(tables, later...)
+	}
+	for _, table := range tables {
+		if !table.Begun {
+			t, err := r.describe(ctx, table.layout)
 			if err == nil {
 				err = r.begin(ctx, Begin, t, true)
 			}
@@ -211,7 +219,7 @@ func (r *rows) announce(ctx context.Context, chunks []*chunk) error {
 				return err
 			}
 		}
-		c.copy = r.State.Copies[c.Table.ID]
+		table.copy = r.State.Copies[table.Table.ID]
 	}
 	if len(r.defined) == 0 {
 		return nil
@@ -219,9 +227,9 @@ func (r *rows) announce(ctx context.Context, chunks []*chunk) error {
 	return r.commit(ctx)
 }
 
-// finish ends the copies that have all their rows, and commits.
-func (r *rows) finish(ctx context.Context) error {
-	for _, m := range r.State.Members() {
+// finish ends those of the members' copies that have all their rows, and commits.
+func (r *rows) finish(ctx context.Context, members []*Member) error {
+	for _, m := range members {
 		if m.Behind || !r.State.Pending(m) {
 			continue
 		}

@@ -45,7 +45,11 @@ func (s *Sink) Describe(ctx context.Context, shapes []*change.Table) (tables []*
 	return tables, nil
 }
 
+// readKeys takes the place of what was known of any table's key.
 func (r *rows) readKeys(ctx context.Context, tables ...*change.Table) error {
+	if r.keys = nil; len(tables) == 0 {
+		return nil
+	}
 	if err := r.connect(ctx); err != nil {
 		return err
 	}
@@ -84,8 +88,12 @@ func (r *rows) describe(ctx context.Context, layout *change.Layout) (*Table, err
 		t.Columns = append(t.Columns, c)
 	}
 	if _, read := r.keys[shape.ID]; !read {
+		others := r.keys
 		if err := r.readKeys(ctx, shape); err != nil {
 			return nil, err
+		}
+		if others != nil {
+			others[shape.ID], r.keys = r.keys[shape.ID], others
 		}
 	}
 	t.Key = t.keyOf(layout, r.keys[shape.ID])

@@ -23,8 +23,12 @@ const (
 	// A round is this many chunks for each worker, or as many small tables.
 	roundChunks = 2
 	roundTables = 200
-	// turn is how long tables are sent before the stream has its turn, once the first snapshot is complete.
-	turn = 2 * time.Second
+	// announcements is about the most commits in which the first snapshot begins its copies.
+	announcements = 8
+	// turn is how long tables are sent before the stream has its turn, once the first snapshot is complete. Each turn
+	// starts by reading all tables' shapes, so it is longer where there are many.
+	turn         = 2 * time.Second
+	turnPerTable = time.Millisecond
 )
 
 // Begin has a sink with no position start from one. The tables are sent too, unless the settings say not to.
@@ -109,6 +113,7 @@ type loader struct {
 	started  time.Time
 	snapshot *pg.Snapshot
 	queue    []*source
+	filled   []*Member // since the copies that were complete were last ended
 	readers  chan reader
 	begun    bool   // a row has been sent
 	marked   uint32 // the last table whose first row has been marked
@@ -146,8 +151,7 @@ func (l *loader) open(ctx context.Context, snapshot *change.Snapshot) error {
 	var tables []*change.Table
 	members := l.State.Members()
 	slices.SortStableFunc(members, func(a, b *Member) int { // the partitions of a root go together
-		x, y := cmp.Or(a.Table.Root, a.Table), cmp.Or(b.Table.Root, b.Table)
-		return cmp.Compare(x.Schema+"."+x.Name, y.Schema+"."+y.Name)
+		return byName(cmp.Or(a.Table.Root, a.Table), cmp.Or(b.Table.Root, b.Table))
 	})
 	for _, m := range members {
 		if l.begun = l.begun || m.Done > 0 && !l.State.Copied; m.Behind {
@@ -175,9 +179,7 @@ func (s *Sink) layoutOf(table *change.Table) *change.Layout {
 }
 
 func (s *Sink) sentColumns(table *change.Table) []change.Column {
-	return slices.DeleteFunc(slices.Clone(table.Columns), func(c change.Column) bool {
-		return c.Generated == "v" || c.Generated != "" && !s.Generated
-	})
+	return slices.DeleteFunc(slices.Clone(table.Columns), func(c change.Column) bool { return !s.State.Settings.Streams(c) })
 }
 
 func (l *loader) sourceOf(m *Member) *source {
@@ -211,7 +213,8 @@ func (l *loader) plan() (chunks []*chunk) {
 
 // goesOn reports whether another round comes before the stream's turn. A copy with no key cannot be taken up again.
 func (l *loader) goesOn() bool {
-	return len(l.queue) > 0 && (!l.State.Copied || time.Since(l.started) < turn || l.queue[0].copy != nil && l.queue[0].copy.Key == nil)
+	early := time.Since(l.started) < turn+time.Duration(len(l.State.Tables))*turnPerTable
+	return len(l.queue) > 0 && (!l.State.Copied || early || l.queue[0].copy != nil && l.queue[0].copy.Key == nil)
 }
 
 // settle commits a round, unless an Output would rather have more first.
@@ -222,19 +225,26 @@ func (l *loader) settle(ctx context.Context, more bool) error {
 	case more && !l.due():
 		return nil
 	}
-	return l.rows.finish(ctx)
+	filled := l.filled
+	l.filled = nil
+	return l.rows.finish(ctx, filled)
 }
 
 func (l *loader) round(ctx context.Context) error {
 	chunks := l.plan()
 	if l.rows != nil {
-		if err := l.rows.announce(ctx, chunks); err != nil {
+		var later []*source
+		if !l.State.Copied { // after that, a turn may end before it comes to them
+			later = l.queue[:min(len(l.queue), len(l.State.Tables)/announcements)]
+		}
+		if err := l.rows.announce(ctx, chunks, later); err != nil {
 			return err
 		}
 	}
 	for _, c := range chunks {
 		if c.NextPage, c.Done = c.End, min(min(c.End, c.size.Pages)*c.perPage(), c.Bytes); c.End == reconcile.Open {
 			c.Behind, c.NextPage, c.Done = false, c.size.Pages, c.Bytes
+			l.filled = append(l.filled, c.Member)
 		}
 		l.touch(c.Table.ID)
 	}

@@ -3,6 +3,7 @@ package event
 import (
 	"bytes"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -40,7 +41,18 @@ func (r *rows) pace() Pace { return r.out.Pace() }
 
 func (r *rows) full() bool { return r.bytes >= splitBytes && r.out.Full() }
 
-func (r *rows) ready(context.Context) error { return nil }
+// ready reads the keys of all the tables that the batch will have described, in one query.
+func (r *rows) ready(ctx context.Context, batch *change.Batch) error {
+	var last *change.Layout
+	tables := map[uint32]*change.Table{}
+	for i := range batch.Changes {
+		if layout := batch.Changes[i].Layout; layout != last && layout != nil && r.fitting[layout.Table.ID] != layout {
+			tables[layout.Table.ID] = layout.Table
+		}
+		last = batch.Changes[i].Layout
+	}
+	return r.readKeys(ctx, slices.Collect(maps.Values(tables))...)
+}
 
 func (r *rows) endBatch(context.Context) error { return nil }
 
@@ -122,7 +134,15 @@ func (r *rows) sameKey(t *Table, before, after change.Row) bool {
 
 // alter follows a schema change.
 func (r *rows) alter(ctx context.Context, schema *change.SchemaChange) error {
-	r.keys = nil
+	var tables []*change.Table
+	for _, c := range schema.Tables {
+		if c.After != nil {
+			tables = append(tables, c.After)
+		}
+	}
+	if err := r.readKeys(ctx, tables...); err != nil {
+		return err
+	}
 	for _, c := range schema.Tables {
 		if err := r.step(schema, func() error { return r.alterTable(ctx, c) }); err != nil {
 			return err

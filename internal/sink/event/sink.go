@@ -28,19 +28,17 @@ type Sink struct {
 	Workers int
 	// Follows is set if the source tells of every new table and every rewrite, so that their rows can be sent.
 	Follows bool
-	// Generated is set if stored generated columns are in the stream.
-	Generated bool
-	State     *State
+	State   *State
 
 	format  format
 	rows    *rows           // the format, if it is that one
 	claimed bool            // and State is true of all that has been sent
 	dirty   map[uint32]bool // tables whose entries have changed
 	stored  Progress
-	behind  int
-	conn    *pg.Conn // for the catalog and for large values
+	pending map[uint32]bool // the tables that were so at the last commit
+	conn    *pg.Conn        // for the catalog and for large values
 	values  []change.Value
-	unseen  []change.Transaction // those that a query may not see yet
+	lookahead
 
 	at        debezium.Place // its Commit is zero between transactions
 	seen      int64          // changes of the current transaction
@@ -60,7 +58,7 @@ type format interface {
 	pace() Pace
 	// full reports whether the current transaction should be split.
 	full() bool
-	ready(context.Context) error
+	ready(context.Context, *change.Batch) error
 	change(context.Context, *change.Change) error
 	alter(context.Context, *change.SchemaChange) error
 	endTransaction(context.Context) error
@@ -87,7 +85,10 @@ func (s *Sink) Resume(ctx context.Context) (change.State, error) {
 		if err != nil {
 			return change.State{}, err
 		}
-		s.dirty, s.stored, s.behind, s.opened = map[uint32]bool{}, s.State.Progress, s.State.Unsent(), time.Time{}
+		s.dirty, s.pending, s.stored, s.opened = map[uint32]bool{}, map[uint32]bool{}, s.State.Progress, time.Time{}
+		for id := range s.State.Tables {
+			s.notePending(id)
+		}
 	}
 	s.format.reset(!s.claimed)
 	s.claimed, s.at, s.altered = true, debezium.Place{Previous: s.State.Previous}, nil
@@ -98,7 +99,15 @@ func (s *Sink) Resume(ctx context.Context) (change.State, error) {
 func (s *Sink) Close() { s.conn.Close() }
 
 // Behind implements change.Sink.
-func (s *Sink) Behind() bool { return s.behind > 0 }
+func (s *Sink) Behind() bool { return len(s.pending) > 0 }
+
+func (s *Sink) notePending(id uint32) {
+	if m := s.State.Tables[id]; m != nil && s.State.Pending(m) {
+		s.pending[id] = true
+	} else {
+		delete(s.pending, id)
+	}
+}
 
 func (s *Sink) connect(ctx context.Context) (err error) {
 	if s.conn == nil {
@@ -125,8 +134,9 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 	if !batch.Text && len(batch.Changes) > 0 {
 		return change.ErrNeedText
 	}
-	s.claimed, s.unseen, s.awaited = false, batch.Transactions, s.awaited || batch.Awaited
-	if err := s.format.ready(ctx); err != nil {
+	s.claimed, s.awaited = false, s.awaited || batch.Awaited
+	s.lookahead = lookahead{unseen: batch.Transactions, unasked: len(batch.Changes), fitted: s.fitted}
+	if err := s.format.ready(ctx, batch); err != nil {
 		return err
 	}
 	changes := batch.Changes
@@ -139,6 +149,7 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 		}
 		s.at.Transaction = transaction
 		for ; len(changes) > 0 && int(changes[0].Transaction) == i; changes = changes[1:] {
+			s.upcoming = changes
 			if err := s.change(ctx, &changes[0]); err != nil {
 				return err
 			}

@@ -1,6 +1,8 @@
 package event
 
 import (
+	"bytes"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -43,11 +45,17 @@ type Settings struct {
 	OnGap      string            `json:"on_gap,omitempty"`
 	NoCopy     bool              `json:"no_copy,omitempty"`
 	WALBudget  int64             `json:"wal_budget,omitempty"`
+	Generated  bool              `json:"generated,omitempty"` // stored generated columns are in the stream
 	// Slot and Publication are set if the user named them. They are Lockstep's to drop only if it made them.
 	Slot            string `json:"slot,omitempty"`
 	Publication     string `json:"publication,omitempty"`
 	MadeSlot        bool   `json:"made_slot,omitempty"`
 	MadePublication bool   `json:"made_publication,omitempty"`
+}
+
+// Streams reports whether PostgreSQL sends a column's values.
+func (s *Settings) Streams(c change.Column) bool {
+	return c.Generated == "" || c.Generated == "s" && s.Generated
 }
 
 // Progress is how far the pipeline has come.
@@ -84,36 +92,61 @@ type Member struct {
 }
 
 // ParseState reads what an Output has stored.
-func ParseState(entries map[string][]byte) (*State, error) {
-	state := &State{Tables: map[uint32]*Member{}, Copies: map[uint32]*Table{}}
+func ParseState(entries map[string][]byte) (*State, error) { return new(Parser).Parse(entries) }
+
+// Parser is ParseState for someone who looks again and again. Its states share the tables that have not changed, so
+// those must not be modified.
+type Parser struct{ last map[string]parsed }
+
+// parsed is the entry of a member or of a copy.
+type parsed struct {
+	content []byte
+	member  *Member
+	copy    *Table
+}
+
+// Parse reads the entries that differ from last time's.
+func (p *Parser) Parse(entries map[string][]byte) (*State, error) {
+	state, seen := &State{Tables: map[uint32]*Member{}, Copies: map[uint32]*Table{}}, make(map[string]parsed, len(entries))
 	for key, content := range entries {
 		var err error
+		entry := p.last[key]
+		if !bytes.Equal(entry.content, content) {
+			entry = parsed{content: content}
+		}
 		switch {
 		case key == settingsKey:
 			err = json.Unmarshal(content, &state.Settings)
 		case key == progressKey:
 			err = json.Unmarshal(content, &state.Progress)
 		case strings.HasPrefix(key, tablePrefix):
-			m := &Member{Table: &change.Table{}}
-			err = json.Unmarshal(content, m)
-			state.Tables[m.Table.ID] = m
+			if entry.member == nil {
+				entry.member = &Member{Table: &change.Table{}}
+				err = json.Unmarshal(content, entry.member)
+			}
+			state.Tables[entry.member.Table.ID] = entry.member
 		case strings.HasPrefix(key, copyPrefix):
-			t := &Table{}
-			err = json.Unmarshal(content, t)
-			state.Copies[t.ID] = t
+			if entry.copy == nil {
+				entry.copy = &Table{}
+				err = json.Unmarshal(content, entry.copy)
+			}
+			state.Copies[entry.copy.ID] = entry.copy
 		}
-		if err != nil || state.Settings != nil && state.Settings.Format != version {
+		if seen[key] = entry; err != nil || state.Settings != nil && state.Settings.Format != version {
 			return nil, &change.Stop{Cause: fmt.Sprintf("the pipeline's stored state is not in format %d", version), Remedy: "upgrade Lockstep"}
 		}
 	}
+	p.last = seen
 	return state, nil
 }
 
 // Members returns the tables in the order of their names.
 func (s *State) Members() []*Member {
-	return slices.SortedFunc(maps.Values(s.Tables), func(a, b *Member) int {
-		return strings.Compare(a.Table.Schema+"."+a.Table.Name, b.Table.Schema+"."+b.Table.Name)
-	})
+	return slices.SortedFunc(maps.Values(s.Tables), func(a, b *Member) int { return byName(a.Table, b.Table) })
+}
+
+func byName(a, b *change.Table) int {
+	return cmp.Or(strings.Compare(a.Schema, b.Schema), strings.Compare(a.Name, b.Name))
 }
 
 // Shapes returns the tables as they were at the position.

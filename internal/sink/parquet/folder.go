@@ -35,6 +35,9 @@ var (
 	errGone   = errors.New("no such file")
 )
 
+// Rows are for the owner and the group, and not for every user of the machine.
+const fileMode, folderMode = 0o660, 0o770
+
 // folder is a bucket in a file system.
 type folder string
 
@@ -48,6 +51,18 @@ func (f folder) explain(err error) error {
 		return &change.Stop{Cause: err.Error(), Remedy: "let Lockstep's user read and write " + string(f)}
 	}
 	return fmt.Errorf("%w: %w", err, pg.ErrRetry)
+}
+
+// writable tries the folder, or the nearest above it that exists, without changing it.
+func (f folder) writable() error {
+	const write = 2
+	for path := string(f); ; path = filepath.Dir(path) {
+		if err := syscall.Access(path, write); err == nil {
+			return nil
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return f.explain(&fs.PathError{Op: "cannot write in", Path: path, Err: err})
+		}
+	}
 }
 
 func versionOf(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }
@@ -65,7 +80,7 @@ func (f folder) swap(ctx context.Context, key string, content []byte, version st
 	if err := makeFolder(parent); err != nil {
 		return "", f.explain(err)
 	}
-	lock, err := os.OpenFile(filepath.Join(parent, "lock"), os.O_RDWR|os.O_CREATE, 0o666)
+	lock, err := os.OpenFile(filepath.Join(parent, "lock"), os.O_RDWR|os.O_CREATE, fileMode)
 	if err != nil {
 		return "", f.explain(err)
 	}
@@ -86,7 +101,7 @@ func (f folder) put(_ context.Context, key string, file *os.File) error {
 	if err := makeFolder(filepath.Dir(path)); err != nil {
 		return f.explain(err)
 	}
-	to, err := os.Create(path)
+	to, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, fileMode)
 	if err != nil {
 		return f.explain(err)
 	}
@@ -124,7 +139,14 @@ func (f folder) list(_ context.Context, folder string, limit int) (keys []string
 }
 
 func (f folder) remove(_ context.Context, key string) error {
-	return f.explain(os.RemoveAll(f.path(key)))
+	err := os.Remove(f.path(key))
+	if err == nil {
+		err = syncFolder(filepath.Dir(f.path(key)))
+	}
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return f.explain(err)
 }
 
 // makeFolder is os.MkdirAll, but durable.
@@ -135,7 +157,7 @@ func makeFolder(path string) error {
 	if err := makeFolder(filepath.Dir(path)); err != nil {
 		return err
 	}
-	if err := os.Mkdir(path, 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := os.Mkdir(path, folderMode); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return syncFolder(filepath.Dir(path))

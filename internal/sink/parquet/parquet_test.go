@@ -2,6 +2,7 @@ package parquet
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/md5"
 	"encoding/binary"
@@ -168,6 +169,91 @@ func TestEachChangeIsSeenOnceAfterAKillAtAnyStep(t *testing.T) {
 	}
 }
 
+func (d *dying) remove(ctx context.Context, key string) error {
+	return d.step(func() error { return d.bucket.remove(ctx, key) })
+}
+
+// current returns the ids that the manual's query would find, if each has one row.
+func current(t *testing.T, dir string) (found []int) {
+	type row struct {
+		ID   int64  `parquet:"c0"`
+		Op   string `parquet:"_op"`
+		Copy int64  `parquet:"_copy"`
+	}
+	var all []row
+	files, err := filepath.Glob(filepath.Join(dir, "*", "*", "*.parquet"))
+	must(t, err)
+	for _, file := range files {
+		rows, err := parquet.ReadFile[row](file)
+		must(t, err)
+		all = append(all, rows...)
+	}
+	least, marked := int64(1<<62), int64(0)
+	for _, r := range all {
+		if least = min(least, r.Copy); r.Op == "t" {
+			marked = max(marked, r.Copy)
+		}
+	}
+	for _, r := range all {
+		if r.Op != "t" && r.Copy == cmp.Or(marked, least) {
+			found = append(found, int(r.ID))
+		}
+	}
+	return slices.Sorted(slices.Values(found))
+}
+
+// fill goes on with three copies of a table, a row to a commit: one that is given up, one of three rows and one of two.
+func fill(ctx context.Context, o *Output) error {
+	entries, err := o.Claim(ctx)
+	steps := []struct{ copy, id int }{{10, 9}, {20, 0}, {20, 1}, {20, 2}, {20, -1}, {30, 5}, {30, 6}, {30, -1}}
+	for next, _ := strconv.Atoi(string(entries["next"])); next < len(steps) && err == nil; next++ {
+		table, id := tableOf("a"), steps[next].id
+		if table.Copy, table.Filling = int64(steps[next].copy), id >= 0; table.Filling {
+			err = o.Writer().Write(ctx, &event.Event{Op: event.Read, Table: table, Row: rowOf(fmt.Sprint(id))})
+		} else {
+			err = o.Define(ctx, &event.TableEvent{Op: event.End, Table: table})
+		}
+		err = errors.Join(err, o.Commit(ctx, map[string][]byte{"next": fmt.Append(nil, next+1)}))
+	}
+	return err
+}
+
+func TestACopyIsSeenWholeOrNotAtAll(t *testing.T) {
+	for kills, survived := 0, false; !survived; kills += 2 { // a kill after a write is one before the next
+		dir := t.TempDir()
+		o := open(t, "file://"+dir, 0)
+		d := &dying{bucket: o.bucket}
+		d.left.Store(int64(kills))
+		o.bucket = d
+		survived = fill(t.Context(), o) == nil
+		if found := fmt.Sprint(current(t, dir)); !slices.Contains([]string{"[]", "[0 1 2]", "[5 6]"}, found) {
+			t.Fatalf("after a kill at step %d a reader sees %s", kills, found)
+		}
+		must(t, fill(t.Context(), open(t, "file://"+dir, 0)))
+		waiting, _ := filepath.Glob(filepath.Join(dir, ownFolder, "*", "filling", "*"))
+		if all, _ := ids(t, dir); !slices.Equal(current(t, dir), []int{5, 6}) || len(all) != 6 || len(waiting) > 0 { // with one marker
+			t.Fatalf("after a kill at step %d the files have %v, and %v are left over", kills, all, waiting)
+		}
+	}
+}
+
+func TestAnEndpointFromTheEnvironmentMustNotBePlain(t *testing.T) {
+	isolateAWS(t)
+	t.Setenv("AWS_ENDPOINT_URL", "http://store.invalid")
+	for options, refused := range map[string]bool{"": true, "?allow_http=true": false} {
+		if _, err := open(t, "s3://bucket"+options, 0).bucket.(*s3Bucket).client(); (err != nil) != refused { // which does not connect
+			t.Errorf("with %q: %v", options, err)
+		}
+	}
+}
+
+func isolateAWS(t *testing.T) {
+	for name, value := range map[string]string{"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_EC2_METADATA_DISABLED": "true",
+		"AWS_PROFILE": "", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull} {
+		t.Setenv(name, value)
+	}
+}
+
 func TestAClaimFencesItsOwnLaneOnly(t *testing.T) {
 	dir := t.TempDir()
 	stale, neighbour := claim(t, open(t, "file://"+dir, 1)), claim(t, open(t, "file://"+dir, 10))
@@ -210,7 +296,8 @@ func TestParseNamesWhatIsWrong(t *testing.T) {
 		"file:///a?size=1": "64kB", "file:///a?interval=5": "30s", "file:///a?compression=lzo": "zstd", "file:///a?text=total": "public.orders.total",
 		"file:///a?region=x": "the options are", "s3://": "s3://bucket/prefix", "s3://localhost:9000/bucket": "endpoint=",
 		"s3://b.s3.amazonaws.com/p": "endpoint=", "s3://b?endpoint=localhost:9000": "https://host:port",
-		"s3://key:se/cret@b/p": "AWS_ACCESS_KEY_ID", "s3://b?endpoint=http://key:secret@host": "https://host:port",
+		"s3://b?endpoint=http://store:9000": "allow_http=true",
+		"s3://key:se/cret@b/p":              "AWS_ACCESS_KEY_ID", "s3://b?endpoint=http://key:secret@host": "https://host:port",
 	} {
 		if _, err := Parse(url); err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "cret") {
 			t.Errorf("%s: %v", url, err)
@@ -235,10 +322,7 @@ func TestAStoreThatIgnoresConditionsIsRefused(t *testing.T) {
 		}
 	}))
 	defer server.Close()
-	for name, value := range map[string]string{"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "AWS_EC2_METADATA_DISABLED": "true",
-		"AWS_PROFILE": "", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull} {
-		t.Setenv(name, value)
-	}
+	isolateAWS(t)
 	_, err := open(t, "s3://bucket?endpoint="+server.URL, 0).Claim(t.Context())
 	if stop, ok := errors.AsType[*change.Stop](err); !ok || !strings.Contains(stop.Cause, "ignores If-Match") {
 		t.Errorf("got %v", err)

@@ -26,6 +26,7 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/sink/web"
 )
 
 const (
@@ -39,6 +40,7 @@ const (
 type s3Bucket struct {
 	name, prefix     string // the prefix is empty, or ends in a slash
 	endpoint, region string
+	allowHTTP        string
 	client           func() (*s3.Client, error)
 	conditional      atomic.Bool // the store has been seen to refuse a write whose condition is false
 }
@@ -47,12 +49,10 @@ var bucketName = regexp.MustCompile(`^[\w.-]+$`)
 
 // parseS3 removes the options that it has read.
 func parseS3(u *url.URL, options url.Values) (*s3Bucket, error) {
-	b := &s3Bucket{name: u.Host, endpoint: strings.TrimSuffix(options.Get("endpoint"), "/"), region: options.Get("region")}
+	b := &s3Bucket{name: u.Host, endpoint: strings.TrimSuffix(web.Take(options, "endpoint"), "/"), region: web.Take(options, "region"), allowHTTP: web.Take(options, web.AllowHTTP)}
 	if prefix := strings.Trim(path.Clean("/"+u.Path), "/"); prefix != "" {
 		b.prefix = prefix + "/"
 	}
-	options.Del("endpoint")
-	options.Del("region")
 	if !bucketName.MatchString(b.name) || strings.HasSuffix(b.name, ".amazonaws.com") {
 		return nil, errors.New("the target must be like s3://bucket/prefix; a server's address goes in ?endpoint=https://host:port")
 	}
@@ -60,7 +60,15 @@ func parseS3(u *url.URL, options url.Values) (*s3Bucket, error) {
 		return nil, errors.New("endpoint in the target's URL must be like https://host:port or http://host:port")
 	}
 	b.client = sync.OnceValues(b.newClient)
-	return b, nil
+	return b, b.refusePlain(b.endpoint)
+}
+
+func (b *s3Bucket) refusePlain(endpoint string) error {
+	u, err := url.Parse(endpoint)
+	if err != nil {
+		return errors.New("the endpoint in AWS's settings must be like https://host:port")
+	}
+	return web.RefusePlain(u.Scheme, u.Hostname(), b.allowHTTP)
 }
 
 func (b *s3Bucket) label() string {
@@ -76,7 +84,7 @@ func (b *s3Bucket) newClient() (*s3.Client, error) {
 	if err != nil {
 		return nil, &change.Stop{Cause: "cannot read AWS's settings: " + err.Error(), Remedy: "correct the AWS_ variables, or the profile"}
 	}
-	return s3.NewFromConfig(settings, func(o *s3.Options) {
+	client := s3.NewFromConfig(settings, func(o *s3.Options) {
 		if b.endpoint != "" {
 			o.BaseEndpoint = &b.endpoint
 		}
@@ -84,7 +92,12 @@ func (b *s3Bucket) newClient() (*s3.Client, error) {
 		if o.BaseEndpoint != nil { // not every other store knows the newer checksums
 			o.RequestChecksumCalculation, o.ResponseChecksumValidation = aws.RequestChecksumCalculationWhenRequired, aws.ResponseChecksumValidationWhenRequired
 		}
-	}), nil
+	})
+	if err := b.refusePlain(aws.ToString(client.Options().BaseEndpoint)); err != nil { // which may come from those settings
+		cause, remedy, _ := strings.Cut(err.Error(), "; ")
+		return nil, &change.Stop{Cause: cause, Remedy: cmp.Or(remedy, "correct the AWS_ variables, or the profile")}
+	}
+	return client, nil
 }
 
 func (b *s3Bucket) call(ctx context.Context, limit time.Duration, request func(context.Context, *s3.Client) error) error {

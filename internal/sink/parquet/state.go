@@ -24,21 +24,49 @@ import (
 const (
 	format    = 1
 	stateFile = "state.json"
+	baseFile  = "base.json"
 	// requests is how many files are encoded, sent or moved at once.
 	requests = 8
 )
 
-// state is a lane's one object that changes.
+// state is a lane's head, as event.Layers has it, or with only the format and the layer, its base.
 type state struct {
-	Format  int           `json:"format"`
-	Epoch   int64         `json:"epoch"` // rises with each claim, and starts the names of staged files
-	Entries event.Entries `json:"entries"`
-	Next    *commit       `json:"next,omitempty"`
+	Format int   `json:"format"`
+	Epoch  int64 `json:"epoch,omitempty"` // rises with each claim, and starts the names of staged files
+	event.Layer
+	Next *commit `json:"next,omitempty"`
 }
 
+// commit is the steps that are left, in this order, once it has been recorded.
 type commit struct {
-	Entries map[string][]byte `json:"entries"`
-	Files   map[string]string `json:"files"` // where each staged file goes
+	Curtains []move            `json:"curtains,omitempty"` // markers that stay only until the files are there
+	Files    []move            `json:"files,omitempty"`
+	Markers  []move            `json:"markers,omitempty"`
+	Unwanted []string          `json:"unwanted,omitempty"`
+	Entries  map[string][]byte `json:"entries"`
+}
+
+type move struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+}
+
+// shelf implements event.Shelf.
+type shelf struct {
+	*Output
+	key, seen string
+}
+
+func (s *shelf) LoadBase(ctx context.Context) (event.Layer, error) {
+	base, version, err := s.load(ctx, s.key, "")
+	if s.seen = version; err != nil {
+		return event.Layer{}, err
+	}
+	return base.Layer, nil
+}
+
+func (s *shelf) SaveBase(ctx context.Context, base event.Layer) error {
+	return s.swap(ctx, s.key, &state{Format: format, Layer: base}, &s.seen)
 }
 
 // Label implements event.Store.
@@ -52,8 +80,8 @@ func (o *Output) load(ctx context.Context, key, known string) (*state, string, e
 	if err != nil || version == known && known != "" {
 		return nil, version, err
 	}
-	s := &state{Format: format, Entries: event.Entries{}}
-	if version != "" && (json.Unmarshal(content, s) != nil || s.Format != format || s.Entries == nil) {
+	s := &state{Format: format}
+	if version != "" && (json.Unmarshal(content, s) != nil || s.Format != format || s.Epoch == 0 && s.Serial == 0) {
 		return nil, "", &change.Stop{Cause: fmt.Sprintf("%s in %s is not a state in format %d", key, o.label, format), Remedy: "upgrade Lockstep, or restore the file"}
 	}
 	return s, version, nil
@@ -66,7 +94,11 @@ func (o *Output) Read(ctx context.Context) (map[string][]byte, error) {
 		return nil, err
 	}
 	if s != nil {
-		o.seen, o.seenVersion = s.Entries.Map(), version
+		entries, err := o.reading.Read(ctx, s.Layer)
+		if err != nil {
+			return nil, err
+		}
+		o.seen, o.seenVersion = entries, version
 	}
 	return maps.Clone(o.seen), nil
 }
@@ -81,14 +113,21 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if err := o.save(ctx); err != nil {
 		return nil, err
 	}
+	if _, err := o.writing.Claim(ctx, o.state.Layer); err != nil {
+		return nil, err
+	}
 	if err := o.publish(ctx); err != nil {
+		return nil, err
+	}
+	entries, err := o.writing.Read(ctx, o.state.Layer)
+	if err != nil {
 		return nil, err
 	}
 	staged, err := o.bucket.list(ctx, o.lane+"staged/", 0)
 	if err != nil {
 		return nil, err
 	}
-	return o.state.Entries.Map(), each(ctx, staged, func(ctx context.Context, key string) error {
+	return entries, each(ctx, staged, func(ctx context.Context, key string) error {
 		if key >= o.stagedPrefix() { // a successor's, if this process has been asleep
 			return nil
 		}
@@ -99,20 +138,23 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 func (o *Output) stagedPrefix() string { return fmt.Sprintf("%sstaged/%016d-", o.lane, o.state.Epoch) }
 
 func (o *Output) save(ctx context.Context) error {
-	content, err := json.Marshal(o.state)
+	return o.swap(ctx, o.lane+stateFile, o.state, &o.version)
+}
+
+func (o *Output) swap(ctx context.Context, key string, s *state, version *string) error {
+	content, err := json.Marshal(s)
 	if err != nil {
 		return err
 	}
-	version, err := o.bucket.swap(ctx, o.lane+stateFile, content, o.version)
+	next, err := o.bucket.swap(ctx, key, content, *version)
 	if err == nil {
-		o.version = version
+		*version = next
 	}
 	return err
 }
 
-// record commits entries with the files that have been staged.
-func (o *Output) record(ctx context.Context, entries map[string][]byte, files map[string]string) error {
-	if o.state.Next = (&commit{Entries: entries, Files: files}); len(files) > 0 {
+func (o *Output) record(ctx context.Context, next commit) error {
+	if o.state.Next = &next; len(next.Files)+len(next.Markers)+len(next.Unwanted) > 0 {
 		if err := o.save(ctx); err != nil {
 			return err
 		}
@@ -125,35 +167,76 @@ func (o *Output) publish(ctx context.Context) error {
 	if next == nil {
 		return nil
 	}
-	err := each(ctx, slices.Collect(maps.Keys(next.Files)), func(ctx context.Context, key string) error {
-		err := o.bucket.move(ctx, key, next.Files[key])
-		if errors.Is(err, errGone) {
-			return &change.Stop{Cause: fmt.Sprintf("%s in %s was removed before it could become %s", key, o.label, next.Files[key]),
-				Remedy: "restore it; or lockstep drop, and run again, which copies every table anew"}
+	unwanted := slices.Clone(next.Unwanted)
+	for _, curtain := range next.Curtains {
+		unwanted = append(unwanted, curtain.To)
+	}
+	err := each(ctx, next.Curtains, func(ctx context.Context, m move) error {
+		if err := o.bucket.move(ctx, m.From, m.To); !errors.Is(err, errGone) { // it has done its work already
+			return err
 		}
-		return err
+		return nil
 	})
+	if err == nil {
+		err = each(ctx, next.Files, o.show)
+	}
+	if err == nil {
+		err = each(ctx, next.Markers, o.show)
+	}
+	if err == nil {
+		err = each(ctx, unwanted, o.bucket.remove)
+	}
+	if err == nil {
+		err = o.writing.Commit(ctx, &o.state.Layer, next.Entries)
+	}
 	if err != nil {
 		return err
 	}
-	o.state.Entries, o.state.Next = o.state.Entries.With(next.Entries), nil
+	o.state.Next = nil
 	return o.save(ctx)
 }
 
-// Drop implements event.Store. A commit that was half in sight is finished, if that can be done.
+func (o *Output) show(ctx context.Context, m move) error {
+	err := o.bucket.move(ctx, m.From, m.To)
+	if errors.Is(err, errGone) {
+		return &change.Stop{Cause: fmt.Sprintf("%s in %s was removed before it could become %s", m.From, o.label, m.To),
+			Remedy: "restore it; or lockstep drop, and run again, which copies every table anew"}
+	}
+	return err
+}
+
+// Drop implements event.Store. A commit that was half in sight is finished, if that can be done. The first lane takes
+// along the copies that were filling.
 func (o *Output) Drop(ctx context.Context) error {
 	if _, err := o.Claim(ctx); err != nil && (o.state == nil || o.state.Next == nil) {
 		return err
 	}
-	keys, err := o.bucket.list(ctx, o.lane, 0)
-	if err != nil {
+	if err := o.bucket.remove(ctx, o.lane+stateFile); err != nil { // first, since it needs the rest
 		return err
 	}
-	return each(ctx, keys, o.bucket.remove)
+	folders := []string{o.lane}
+	if o.lane == o.home+"/0/" {
+		folders = append(folders, o.waitingFolder())
+	}
+	for _, folder := range folders {
+		keys, err := o.bucket.list(ctx, folder, 0)
+		if err == nil {
+			err = each(ctx, keys, o.bucket.remove)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Check implements event.Checker. Two pipelines may share a prefix, but each would hide the other's rows of one table.
 func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (stops []change.Stop, err error) {
+	if f, local := o.bucket.(folder); local {
+		if stop, refused := errors.AsType[*change.Stop](f.writable()); refused {
+			return []change.Stop{*stop}, nil
+		}
+	}
 	if !fresh {
 		return nil, nil
 	}
@@ -170,7 +253,12 @@ func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (
 		if err != nil {
 			return nil, err
 		}
-		if other, err := event.ParseState(s.Entries.Map()); err == nil {
+		layers := event.Layers{Shelf: &shelf{Output: o, key: strings.TrimSuffix(key, stateFile) + baseFile}}
+		entries, err := layers.Read(ctx, s.Layer)
+		if err != nil {
+			return nil, err
+		}
+		if other, err := event.ParseState(entries); err == nil {
 			for _, t := range other.Shapes() {
 				taken[t.FullName()] = path.Base(path.Dir(path.Dir(key)))
 			}

@@ -98,7 +98,7 @@ func (t *Target) set(name, text string) (err error) {
 			return errors.New("text must name a column, as in text=public.orders.total")
 		}
 	default:
-		return errors.New("the options are size, interval, compression and text, and for S3 also endpoint and region")
+		return fmt.Errorf("there is no option %.30q; the options are size, interval, compression and text, and for S3 also endpoint, region and allow_http", name)
 	}
 	return nil
 }
@@ -106,7 +106,9 @@ func (t *Target) set(name, text string) (err error) {
 // Open implements event.Target.
 func (t *Target) Open(pipeline string, lane int) (event.Output, error) {
 	home := ownFolder + "/" + escape(pipeline)
-	return &Output{Target: t, home: home, lane: fmt.Sprintf("%s/%d/", home, lane)}, nil
+	o := &Output{Target: t, home: home, lane: fmt.Sprintf("%s/%d/", home, lane)}
+	o.writing.Shelf, o.reading.Shelf = &shelf{Output: o, key: o.lane + baseFile}, &shelf{Output: o, key: o.lane + baseFile}
+	return o, nil
 }
 
 // ownFolder is beside the schemas' folders. Query engines pass over names that start with an underscore.

@@ -139,7 +139,7 @@ func (b *backlog) roll(ctx context.Context) error {
 		return nil
 	}
 	defer f.discard()
-	return b.stage(ctx, f)
+	return b.stage(ctx, f, &b.next.Files)
 }
 
 func (b *backlog) finish(ctx context.Context) error {

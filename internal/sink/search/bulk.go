@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strconv"
+	"strings"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
@@ -21,7 +23,7 @@ const (
 )
 
 // address names a document.
-type address struct{ Inlet, ID string }
+type address struct{ Index, ID string }
 
 // action is one item of a bulk request.
 type action struct {
@@ -32,7 +34,7 @@ type action struct {
 	read     bool   // it is from a snapshot
 }
 
-func (a *action) size() int { return len(a.Inlet) + len(a.ID) + len(a.document) + 90 }
+func (a *action) size() int { return len(a.Index) + len(a.ID) + len(a.document) + 115 }
 
 func sizeOf(actions []action) (size int) {
 	for i := range actions {
@@ -41,15 +43,15 @@ func sizeOf(actions []action) (size int) {
 	return size
 }
 
-// appendTo names the index only if it is not the one in the request's path.
-func (a *action) appendTo(out []byte, usual string) []byte {
+// appendTo names the inlet only if its index is not the one in the request's path.
+func (a *action) appendTo(out []byte, usual, suffix string) []byte {
 	if a.document == nil {
 		out = append(out, `{"delete":{"_id":`...)
 	} else {
 		out = append(out, `{"index":{"_id":`...)
 	}
-	if out = web.AppendString(out, a.ID); a.Inlet != usual {
-		out = web.AppendString(append(out, `,"_index":`...), a.Inlet)
+	if out = web.AppendString(out, a.ID); a.Index != usual {
+		out = web.AppendString(append(out, `,"_index":`...), a.Index+suffix)
 	}
 	// A transaction may write a row more than once, under one version.
 	out = append(strconv.AppendUint(append(out, `,"version_type":"external_gte","version":`...), uint64(a.version), 10), "}}\n"...)
@@ -61,6 +63,11 @@ func (a *action) appendTo(out []byte, usual string) []byte {
 
 // send does actions in any order, spread over up to so many requests at once. No two may be for one document.
 func (o *output) send(ctx context.Context, actions []action, spread int) error {
+	if err := o.openInlets(ctx, actions); err != nil {
+		return err
+	}
+	// Each request costs each of its indexes a write to disk, so an index's actions stay together.
+	slices.SortStableFunc(actions, func(a, b action) int { return strings.Compare(a.Index, b.Index) })
 	var parts [][]action
 	limit, size, first := min(max(sizeOf(actions)/spread+1, leastRequestBytes), requestBytes), 0, 0
 	for i := range actions {
@@ -68,7 +75,11 @@ func (o *output) send(ctx context.Context, actions []action, spread int) error {
 			parts, size, first = append(parts, actions[first:i+1]), 0, i+1
 		}
 	}
-	return each(ctx, parts, o.bulk)
+	err := each(ctx, parts, o.bulk)
+	if hasStatus(err, http.StatusNotFound) { // the inlet is gone
+		return o.unlessReplaced(ctx, err)
+	}
+	return err
 }
 
 // bulk sends actions, and again those that the cluster was too busy for.
@@ -100,13 +111,10 @@ func (o *output) bulk(ctx context.Context, actions []action) error {
 func (o *output) attempt(ctx context.Context, actions []action) (again []action, busy *refusal, err error) {
 	body := make([]byte, 0, sizeOf(actions))
 	for i := range actions {
-		body = actions[i].appendTo(body, actions[0].Inlet)
-	}
-	if err := o.state.confirm(ctx, trust); err != nil {
-		return nil, nil, err
+		body = actions[i].appendTo(body, actions[0].Index, o.fence.suffix)
 	}
 	var items []struct{ Index, Delete *refusal }
-	path := "/" + inPath(actions[0].Inlet) + "/_bulk?require_alias=true&filter_path=errors,items.*.status,items.*.error"
+	path := "/" + inPath(actions[0].Index+o.fence.suffix) + "/_bulk?require_alias=true&filter_path=errors,items.*.status,items.*.error"
 	err = o.once(ctx, http.MethodPost, path, body, pick(readers{"errors": stopIfFalse, "items": into(&items)}))
 	if errors.Is(err, errEnough) {
 		return nil, nil, nil

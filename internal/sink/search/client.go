@@ -20,6 +20,9 @@ import (
 // patience is how long the same request is repeated to a cluster that is too busy, before the pipeline starts again.
 const patience = time.Minute
 
+// senderHeader is one that the cluster shows with each task.
+const senderHeader = "X-Opaque-Id"
+
 // object is a request's JSON.
 type object = map[string]any
 
@@ -43,6 +46,7 @@ type refusal struct {
 type fault struct {
 	Type     string `json:"type"`
 	Reason   string `json:"reason"`
+	Index    string `json:"index"`
 	CausedBy *fault `json:"caused_by"`
 }
 
@@ -132,7 +136,7 @@ func (t *Target) once(ctx context.Context, method, path string, body []byte, rep
 	if request.Header.Set("Content-Type", "application/json"); strings.Contains(path, "/_bulk?") || path == "/_msearch" {
 		request.Header.Set("Content-Type", "application/x-ndjson")
 	}
-	if t.authorization != "" {
+	if request.Header.Set(senderHeader, t.sender); t.authorization != "" {
 		request.Header.Set("Authorization", t.authorization)
 	}
 	response, err := t.client.Do(request)

@@ -15,14 +15,14 @@ import (
 // shape is how a table's rows become documents.
 type shape struct {
 	*event.Table
-	inlet  string
+	index  string
 	fields []string
 	labels [][]byte // "field":
 	nested []bool   // a JSON column that a user has mapped as an object
 }
 
 func (t *Target) shapeOf(ctx context.Context, table *event.Table) (*shape, error) {
-	s := &shape{Table: table, inlet: t.inlet(table), nested: make([]bool, len(table.Columns))}
+	s := &shape{Table: table, index: t.indexOf(table), nested: make([]bool, len(table.Columns))}
 	for _, c := range table.Columns {
 		s.fields = append(s.fields, field(c.Name))
 		s.labels = append(s.labels, append(web.AppendString(nil, field(c.Name)), ':'))

@@ -27,19 +27,19 @@ func (o *output) choose(ctx context.Context, deletes []alike) (chosen []action, 
 		alike // the last
 		count int
 	}
-	searches, inlets := map[[2]string]search{}, map[string]bool{}
+	searches, indexes := map[[2]string]search{}, map[string]bool{}
 	for _, d := range deletes {
-		key := [2]string{d.Inlet, d.digest}
-		searches[key], inlets[d.Inlet] = search{d, searches[key].count + 1}, true
+		key := [2]string{d.Index, d.digest}
+		searches[key], indexes[d.Index] = search{d, searches[key].count + 1}, true
 	}
-	if err := each(ctx, slices.Collect(maps.Keys(inlets)), o.refresh); err != nil {
+	if err := each(ctx, slices.Collect(maps.Keys(indexes)), o.refresh); err != nil {
 		return nil, err
 	}
 	var mu sync.Mutex
 	err = each(ctx, slices.Collect(slices.Chunk(slices.Collect(maps.Values(searches)), 250)), func(ctx context.Context, searches []search) error {
 		var body []byte
 		for _, s := range searches {
-			body = append(body, marshal(object{"index": s.Inlet})...)
+			body = append(body, marshal(object{"index": s.Index})...)
 			body = append(body, marshal(object{"size": s.count, "_source": false, "track_total_hits": false,
 				"query": object{"range": object{rowField: object{"gte": s.digest, "lt": s.digest + s.before}}}})...)
 		}
@@ -87,7 +87,7 @@ type hit struct {
 func (o *output) purge(ctx context.Context, table *event.Table) error {
 	s, err := o.shapeOf(ctx, table)
 	if err == nil {
-		err = o.refresh(ctx, s.inlet)
+		err = o.refresh(ctx, s.index)
 	}
 	if err != nil {
 		return err
@@ -98,7 +98,7 @@ func (o *output) purge(ctx context.Context, table *event.Table) error {
 		retired = append(retired, field(column))
 	}
 	size := 0
-	err = o.scroll(ctx, s.inlet, func(h hit) error {
+	err = o.scroll(ctx, s.index, func(h hit) error {
 		if !slices.ContainsFunc(retired, func(name string) bool { return h.Source[name] != nil }) {
 			return nil
 		}
@@ -106,7 +106,7 @@ func (o *output) purge(ctx context.Context, table *event.Table) error {
 		if row := h.Source[rowField]; len(row) > digestWidth+2 {
 			document = stamp(document, 0, string(row[1+digestWidth:len(row)-1]))
 		}
-		a := action{address: address{s.inlet, h.ID}, table: table.Name, version: change.LSN(h.Version), document: document, read: true}
+		a := action{address: address{s.index, h.ID}, table: table.Name, version: change.LSN(h.Version), document: document, read: true}
 		if flight, size = append(flight, a), size+a.size(); size < flightBytes {
 			return nil
 		}

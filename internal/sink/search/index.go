@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"lockstep/internal/change"
 	"lockstep/internal/sink/event"
@@ -24,10 +25,48 @@ type index struct {
 	}
 }
 
-// indexes returns by name the indexes that names, aliases and patterns stand for.
+// indexes returns by name the indexes that names, aliases and patterns stand for, without their fields.
 func (t *Target) indexes(ctx context.Context, names ...string) (found map[string]index, err error) {
-	err = t.call(ctx, http.MethodGet, "/"+inPath(names...)+"?ignore_unavailable=true&expand_wildcards=all", nil, into(&found))
+	const wanted = "&filter_path=*.aliases,*.mappings._meta,*.settings.index.uuid" // the last, so that none is left out
+	err = t.call(ctx, http.MethodGet, "/"+inPath(names...)+"?ignore_unavailable=true&expand_wildcards=all"+wanted, nil, into(&found))
 	return found, err
+}
+
+// mostNamed is how many tables a survey names. For more, it asks for all of the prefix's.
+const mostNamed = 4
+
+// survey returns, for each table's alias and for each one's stem, the indexes that have it.
+func (t *Target) survey(ctx context.Context, tables []*event.Table) (map[string]map[string]index, error) {
+	names := []string{t.prefix + ".*", "lockstep." + t.prefix + ".*"}
+	if len(tables) > 0 && len(tables) <= mostNamed {
+		names = nil
+		for _, table := range tables {
+			names = append(names, t.alias(table.Name), t.stem(table.Name)+"*")
+		}
+	}
+	all, err := t.indexes(ctx, names...)
+	having := map[string]map[string]index{}
+	for name, i := range all {
+		keys := append(slices.Collect(maps.Keys(i.Aliases)), name)
+		if parts := strings.SplitAfter(name, "."); len(parts) > 4 {
+			keys = append(keys, strings.Join(parts[:4], ""))
+		}
+		for _, key := range keys {
+			if having[key] == nil {
+				having[key] = map[string]index{}
+			}
+			having[key][name] = i
+		}
+	}
+	return having, err
+}
+
+// concerning picks a table's indexes out of a survey.
+func (t *Target) concerning(table change.Name, survey map[string]map[string]index) map[string]index {
+	indexes := map[string]index{}
+	maps.Copy(indexes, survey[t.alias(table)])
+	maps.Copy(indexes, survey[t.stem(table)])
+	return indexes
 }
 
 func (t *Target) remove(ctx context.Context, index string) error {
@@ -42,10 +81,9 @@ func (o *output) owns(table change.Name, name string, i index) bool {
 
 // obstacle returns a Stop if someone else has the table's name.
 func (o *output) obstacle(table change.Name, indexes map[string]index) *change.Stop {
-	alias, stem := o.alias(table), o.stem(table)
 	for name, i := range indexes {
-		if _, aliased := i.Aliases[alias]; (aliased || name == alias || strings.HasPrefix(name, stem)) && !o.owns(table, name, i) {
-			return &change.Stop{Table: table.String(), Cause: "the name " + alias + " is taken by the index " + name + ", which is not this pipeline's",
+		if !o.owns(table, name, i) {
+			return &change.Stop{Table: table.String(), Cause: "the name " + o.alias(table) + " is taken by the index " + name + ", which is not this pipeline's",
 				Remedy: "give another prefix in the target's URL, or delete that index"}
 		}
 	}
@@ -54,20 +92,45 @@ func (o *output) obstacle(table change.Name, indexes map[string]index) *change.S
 
 // Check implements event.Checker.
 func (o *output) Check(ctx context.Context, tables []*event.Table, _ bool) (stops []change.Stop, err error) {
-	indexes, err := o.indexes(ctx, o.prefix+".*", "lockstep."+o.prefix+".*")
+	survey, err := o.survey(ctx, tables)
 	for _, table := range tables {
-		if stop := o.obstacle(table.Name, indexes); stop != nil {
+		if stop := o.obstacle(table.Name, o.concerning(table.Name, survey)); stop != nil {
 			stops = append(stops, *stop)
 		}
 	}
 	return stops, err
 }
 
-func (o *output) define(ctx context.Context, e event.TableEvent) error {
-	if e.Op == event.Alter {
-		return about(e.Table, o.alter(ctx, e))
+// define carries out the commit's table events. The cluster takes a while over each change of its state, the longer
+// the more indexes it has, so all the copies that come into sight do so in one.
+func (o *output) define(ctx context.Context) error {
+	if len(o.defined) == 0 {
+		return nil
 	}
-	return about(e.Table, o.replace(ctx, e))
+	var tables []*event.Table
+	for _, e := range o.defined {
+		tables = append(tables, e.Table)
+	}
+	survey, err := o.survey(ctx, tables)
+	if err = o.unlessReplaced(ctx, err); err != nil { // after the survey, so that none of what may be removed is a successor's
+		return err
+	}
+	var mu sync.Mutex
+	var swaps []object
+	err = eachOf(ctx, definitionsAtOnce, o.defined, func(ctx context.Context, e event.TableEvent) error {
+		if e.Op == event.Alter {
+			return about(e.Table, o.alter(ctx, e))
+		}
+		actions, err := o.replace(ctx, e, o.concerning(e.Table.Name, survey))
+		mu.Lock()
+		defer mu.Unlock()
+		swaps = append(swaps, actions...)
+		return about(e.Table, err)
+	})
+	if err != nil {
+		return err
+	}
+	return o.changeAliases(ctx, swaps)
 }
 
 // about names the table in an error that needs a person.
@@ -79,17 +142,11 @@ func about(table *event.Table, err error) error {
 }
 
 // replace does what a table event means for the table's copies: one may begin, one may be shown, and the others go.
-func (o *output) replace(ctx context.Context, e event.TableEvent) error {
+// It returns the changes of aliases that are left to do.
+func (o *output) replace(ctx context.Context, e event.TableEvent, indexes map[string]index) (swaps []object, err error) {
 	table, alias, filling := e.Table, o.alias(e.Table.Name), e.Op == event.Begin && e.Table.Filling
-	indexes, err := o.indexes(ctx, alias, o.stem(table.Name)+"*")
-	if err == nil { // after the listing, so that none of what may be removed is a successor's
-		err = o.state.confirm(ctx, 0)
-	}
-	if err != nil {
-		return err
-	}
 	if stop := o.obstacle(table.Name, indexes); stop != nil && e.Op != event.Drop {
-		return stop
+		return nil, stop
 	}
 	if e.Op != event.Drop {
 		delete(indexes, o.indexOf(table))
@@ -104,40 +161,39 @@ func (o *output) replace(ctx context.Context, e event.TableEvent) error {
 		case filling && e.Before != nil && name == o.indexOf(e.Before): // which is written again if this is not committed
 		default:
 			if err := o.remove(ctx, name); err != nil {
-				return err
+				return nil, err
 			}
 		}
 	}
 	switch e.Op {
 	case event.Drop:
-		return nil
+		return nil, nil
 	case event.End:
 		err = o.refresh(ctx, o.indexOf(table))
 	default:
 		err = o.begin(ctx, table)
 	}
 	if err != nil || filling {
-		return err
+		return nil, err
 	}
-	return o.show(ctx, table, shown, indexes)
+	return o.show(table, shown, indexes), nil
 }
 
 // begin creates an index with no fields, so that those which a user's template gives it come first.
 func (o *output) begin(ctx context.Context, table *event.Table) error {
-	err := o.create(ctx, o.indexOf(table), object{"aliases": object{o.inlet(table): object{}}, "mappings": object{"_meta": object{"lockstep_pipeline": o.pipeline}}})
+	err := o.create(ctx, o.indexOf(table), object{"mappings": object{"_meta": object{"lockstep_pipeline": o.pipeline}}})
 	if err != nil {
 		return err
 	}
 	return o.addFields(ctx, table)
 }
 
-// show moves the table's alias, and any that users have added, to a copy, and in the same step removes the old ones.
-func (o *output) show(ctx context.Context, table *event.Table, old []string, indexes map[string]index) error {
+// show returns the actions that move the table's alias, and any that users have added, to a copy, and remove the old ones.
+func (o *output) show(table *event.Table, old []string, indexes map[string]index) (actions []object) {
 	aliases := map[string]map[string]json.RawMessage{o.alias(table.Name): {}}
-	var actions []object
 	for _, name := range old {
 		maps.Copy(aliases, indexes[name].Aliases)
-		delete(aliases, name+inletSuffix)
+		maps.DeleteFunc(aliases, func(alias string, _ map[string]json.RawMessage) bool { return strings.HasPrefix(alias, name+".") }) // its inlets
 		actions = append(actions, object{"remove_index": object{"index": name}})
 	}
 	for alias, options := range aliases {
@@ -147,7 +203,7 @@ func (o *output) show(ctx context.Context, table *event.Table, old []string, ind
 		}
 		actions = append(actions, object{"add": add})
 	}
-	return o.call(ctx, http.MethodPost, "/_aliases", marshal(object{"actions": actions}), nil)
+	return actions
 }
 
 func (o *output) alter(ctx context.Context, e event.TableEvent) error {
@@ -156,64 +212,4 @@ func (o *output) alter(ctx context.Context, e event.TableEvent) error {
 		return err
 	}
 	return o.purge(ctx, e.Table)
-}
-
-// fields returns the types of the fields that a copy's index has.
-func (t *Target) fields(ctx context.Context, table *event.Table) (map[string]struct{ Type string }, error) {
-	var found map[string]index
-	err := t.call(ctx, http.MethodGet, "/"+inPath(t.indexOf(table))+"/_mapping", nil, into(&found))
-	return found[t.indexOf(table)].Mappings.Properties, err
-}
-
-// addFields maps the columns that have no field yet.
-func (t *Target) addFields(ctx context.Context, table *event.Table) error {
-	present, err := t.fields(ctx, table)
-	if err != nil {
-		return err
-	}
-	path, missing := "/"+inPath(t.indexOf(table)), object{}
-	for _, c := range table.Columns {
-		missing[field(c.Name)] = mapping(c)
-	}
-	if len(table.Key) == 0 {
-		missing[rowField] = object{"type": "keyword", "doc_values": false}
-	}
-	for name := range present {
-		delete(missing, name)
-	}
-	if len(missing) == 0 {
-		return nil
-	}
-	add := func() error {
-		return t.call(ctx, http.MethodPut, path+"/_mapping", marshal(object{"properties": missing}), nil)
-	}
-	if err = add(); err == nil || !strings.Contains(err.Error(), "Limit of total fields") {
-		return err
-	}
-	// A table has up to 1,600 columns, and text takes two fields.
-	if err := t.call(ctx, http.MethodPut, path+"/_settings", marshal(object{"index.mapping.total_fields.limit": 4200}), nil); err != nil {
-		return err
-	}
-	return add()
-}
-
-var numeric = map[event.Kind]string{
-	event.Int16: "short", event.Int32: "integer", event.Int64: "long", event.Float32: "float", event.Float64: "double", event.Decimal: "double",
-}
-
-// mapping takes every value of a column. One that the field cannot index, such as NaN, is still kept in the document.
-func mapping(c event.Column) object {
-	switch {
-	case numeric[c.Kind] != "":
-		return object{"type": numeric[c.Kind], "ignore_malformed": true}
-	case c.Kind == event.Date || c.Kind == event.Timestamp || c.Kind == event.TimestampTZ:
-		return object{"type": "date", "ignore_malformed": true}
-	case c.Kind == event.Bool && !c.Array: // which cannot ignore an array that is given as text
-		return object{"type": "boolean"}
-	case c.Kind == event.Bytes:
-		return object{"type": "binary"}
-	case c.Kind == event.JSON || slices.Contains([]string{"text", "varchar", "bpchar", "citext", "name", "xml"}, c.Base):
-		return object{"type": "text", "fields": object{"keyword": object{"type": "keyword", "ignore_above": 256}}}
-	}
-	return object{"type": "keyword", "ignore_above": 8191} // a term has at most 32,766 bytes
 }

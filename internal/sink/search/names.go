@@ -48,12 +48,6 @@ func (t *Target) indexOf(table *event.Table) string {
 	return fmt.Sprint(t.stem(table.Name), table.Copy)
 }
 
-// inlet is the alias that a copy is written through. Had its index been deleted, a write to the index's own name would
-// silently make an empty one.
-func (t *Target) inlet(table *event.Table) string { return t.indexOf(table) + inletSuffix }
-
-const inletSuffix = ".write"
-
 func inPath(names ...string) string { return url.PathEscape(strings.Join(names, ",")) }
 
 // rowField holds, for a table with no key, what finds a row that is to be deleted.
@@ -65,9 +59,11 @@ var reserved = []string{
 	"_tier", "_ts_routing_hash", "_tsid", "_type", "_version",
 }
 
+var fieldEscapes = strings.NewReplacer("%", "%25", ".", "%2E")
+
 // field names a column's field. A dot would make it a part of an object.
 func field(column string) string {
-	name := strings.NewReplacer("%", "%25", ".", "%2E").Replace(column)
+	name := fieldEscapes.Replace(column)
 	if slices.Contains(reserved, name) {
 		return "%5F" + name[1:]
 	}

@@ -14,14 +14,19 @@ import (
 	"lockstep/internal/sink/event"
 )
 
-// requestsAtOnce is how many requests share one piece of work. A shard takes each on one thread.
-const requestsAtOnce = 4
+const (
+	// requestsAtOnce is how many requests share one piece of work. A shard takes each on one thread.
+	requestsAtOnce = 4
+	// definitionsAtOnce is more, since the cluster joins the changes to its state that are waiting.
+	definitionsAtOnce = 16
+)
 
 // output implements event.Output.
 type output struct {
 	*Target
 	pipeline string
-	state    state
+	state    *state
+	fence    fence
 
 	defined []event.TableEvent // since the last commit
 	awaited bool
@@ -55,7 +60,11 @@ func (o *output) Drop(ctx context.Context) error                      { return o
 
 func (o *output) Claim(ctx context.Context) (map[string][]byte, error) {
 	o.defined, o.writers = nil, map[*writer]bool{}
-	return o.state.claim(ctx)
+	entries, err := o.state.claim(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return entries, o.shutOut(ctx, o.state.head.Epoch)
 }
 
 // Define leaves the work to the commit, which can do it for several tables at once.
@@ -64,7 +73,9 @@ func (o *output) Define(_ context.Context, e *event.TableEvent) error {
 	if head := &o.state.head; e.Op != event.Alter && e.Op != event.End {
 		head.Deletes = slices.DeleteFunc(head.Deletes, func(d deletion) bool { return d.Table == e.Table.Name })
 	}
-	o.state.head.Ledger.Forget(e)
+	if o.state.head.Ledger.Forget(e); e.Before != nil && e.Before.Copy != e.Table.Copy {
+		delete(o.fence.opened, o.indexOf(e.Before))
+	}
 	return nil
 }
 
@@ -72,7 +83,7 @@ func (o *output) Define(_ context.Context, e *event.TableEvent) error {
 func (o *output) Await() { o.awaited = true }
 
 func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
-	if err := each(ctx, o.defined, o.define); err != nil {
+	if err := o.define(ctx); err != nil {
 		return err
 	}
 	if err := each(ctx, slices.Collect(maps.Keys(o.writers)), func(ctx context.Context, w *writer) error { return w.finish(ctx) }); err != nil {
@@ -90,8 +101,12 @@ func (o *output) Commit(ctx context.Context, entries map[string][]byte) error {
 
 // each does work for every item, several at once.
 func each[T any](ctx context.Context, items []T, work func(context.Context, T) error) error {
+	return eachOf(ctx, requestsAtOnce, items, work)
+}
+
+func eachOf[T any](ctx context.Context, atOnce int, items []T, work func(context.Context, T) error) error {
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(requestsAtOnce)
+	group.SetLimit(atOnce)
 	for _, item := range items {
 		group.Go(func() error { return work(ctx, item) })
 	}

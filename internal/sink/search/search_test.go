@@ -1,13 +1,8 @@
 package search
 
 import (
-	"errors"
-	"io"
-	"net/http"
-	"net/http/httptest"
 	"strings"
 	"testing"
-	"time"
 	"unicode/utf8"
 
 	"lockstep/internal/change"
@@ -18,6 +13,9 @@ func TestParse(t *testing.T) {
 	for url, want := range map[string]string{
 		"elasticsearch+https://me:hidden@host:9200/shop/":    "https://host:9200 shop",
 		"opensearch+http://[::1]/under/here/shop?interval=0": "http://[::1]/under/here shop",
+		"opensearch+http://me:hidden@host/shop":              "allow_http=true",
+		"opensearch+http://host/shop?allow_http=true":        "http://host shop",
+		"opensearch+http://host/shop?allow_http=hidden":      "true or false",
 		"opensearch://me:hidden@host/shop":                   "opensearch+https://",
 		"opensearch+https://me:12/hidden@host/shop":          "percent-encoded",
 		"opensearch+https://me:hidden#@host/shop":            "percent-encoded",
@@ -40,27 +38,6 @@ func TestParse(t *testing.T) {
 	}
 }
 
-// A process that has not heard from the cluster for a while looks whether it still has the lane before it writes.
-func TestStaleWriterIsFenced(t *testing.T) {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Method != http.MethodGet {
-			t.Errorf("%s %s", r.Method, r.URL)
-		}
-		_, _ = io.WriteString(w, `{"_seq_no":8,"_primary_term":1,"_source":{"format":1}}`)
-	}))
-	defer server.Close()
-	target, err := Parse("opensearch+" + server.URL + "/shop")
-	if err != nil {
-		t.Fatal(err)
-	}
-	opened, _ := target.Open("default", 0)
-	o := opened.(*output)
-	o.state.head.revision, o.state.confirmed = revision{Seq: 7, Term: 1}, time.Now().Add(-trust)
-	if err := o.send(t.Context(), []action{{address: address{"index", "1"}, document: []byte("{}")}}, 1); !errors.Is(err, errTakenOver) {
-		t.Errorf("got %v", err)
-	}
-}
-
 // Any name and any key is one that the server takes, and two that differ stay apart.
 func FuzzNames(f *testing.F) {
 	f.Add("User", "user")
@@ -73,7 +50,7 @@ func FuzzNames(f *testing.F) {
 			return
 		}
 		target, one, other := &Target{prefix: strings.Repeat("p", 40)}, change.Name{Schema: a, Name: b}, change.Name{Schema: b, Name: a}
-		inlet := target.inlet(&event.Table{Name: one, Copy: 1 << 53})
+		inlet := target.indexOf(&event.Table{Name: one, Copy: 1 << 53}) + markOf(a, 0) + strings.Repeat("f", 14)
 		if len(inlet) > 255 || inlet != strings.ToLower(inlet) || strings.ContainsAny(inlet+target.alias(one), `\/*?"<>| ,#:`) {
 			t.Errorf("%s is no name for an index", inlet)
 		}

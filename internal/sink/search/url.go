@@ -2,7 +2,8 @@
 //
 // Documents cannot be committed together with the position, so a crash repeats some writes. Each carries its commit's
 // LSN as an external version, and the server refuses an older one. That does not do for deletes, which the server
-// remembers only for a minute; writer.go says how a replay is kept from bringing those rows back.
+// remembers only for a minute; writer.go says how a replay is kept from bringing those rows back, and fence.go
+// how a process is that has been replaced.
 package search
 
 import (
@@ -13,6 +14,7 @@ import (
 	"net/url"
 	"os"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -28,6 +30,7 @@ type Target struct {
 	authorization string
 	interval      time.Duration
 	client        *http.Client
+	sender        string // once it has been opened, names the lane in each request
 }
 
 var prefixForm = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,39}$`)
@@ -61,8 +64,11 @@ func Parse(target string) (*Target, error) {
 	if t.client, err = web.NewClient(options, 90*time.Second); err != nil { // a bulk request waits a minute for a shard
 		return nil, err
 	}
+	if err := web.RefusePlain(scheme, u.Hostname(), web.Take(options, web.AllowHTTP)); err != nil {
+		return nil, err
+	}
 	if len(options) > 0 {
-		return nil, errors.New("the options in the target's URL are interval, timeout, ca, cert and key")
+		return nil, errors.New("the options in the target's URL are interval, timeout, ca, cert, key and allow_http")
 	}
 	return t, nil
 }
@@ -80,5 +86,8 @@ func authorization(user *url.Userinfo) string {
 
 // Open implements event.Target.
 func (t *Target) Open(pipeline string, lane int) (event.Output, error) {
-	return &output{Target: t, pipeline: pipeline, state: state{Target: t, index: "lockstep-state." + t.prefix + "." + escape(pipeline, true), lane: lane}}, nil
+	own, index := *t, "lockstep-state."+t.prefix+"."+escape(pipeline, true)
+	o := &output{Target: &own, pipeline: pipeline, state: newState(&own, index, lane), fence: fence{mark: markOf(index, lane)}}
+	own.sender = "lockstep" + o.fence.mark + strconv.Itoa(lane)
+	return o, nil
 }

@@ -30,7 +30,7 @@ const (
 // deletion is an action as the head stores it.
 type deletion struct {
 	Table   change.Name           `json:"table"`
-	Inlet   string                `json:"index"`
+	Index   string                `json:"index"`
 	Version map[string]change.LSN `json:"ids"`
 }
 
@@ -59,7 +59,7 @@ func (w *writer) Write(ctx context.Context, e *event.Event) error {
 		return nil
 	}
 	w.values = e.Row.Values(w.values)
-	a := action{address: address{Inlet: w.last.inlet}, table: e.Table.Name, version: e.LSN, read: !w.changes}
+	a := action{address: address{Index: w.last.index}, table: e.Table.Name, version: e.LSN, read: !w.changes}
 	if len(e.Table.Key) == 0 {
 		w.addKeyless(a, e)
 	} else if err := w.add(ctx, a, e); err != nil {
@@ -134,7 +134,7 @@ func (w *writer) kept(ctx context.Context, at address) (kept members, err error)
 	var found struct {
 		Source members `json:"_source"`
 	}
-	err = w.call(ctx, http.MethodGet, "/"+inPath(at.Inlet)+"/_doc/"+inPath(at.ID), nil, into(&found))
+	err = w.call(ctx, http.MethodGet, "/"+inPath(at.Index)+"/_doc/"+inPath(at.ID), nil, into(&found))
 	if hasStatus(err, http.StatusNotFound) {
 		err = nil
 	}
@@ -183,10 +183,10 @@ func (w *writer) sendChanges(ctx context.Context) error {
 	}
 	head, places := &w.state.head, map[string]int{}
 	for _, a := range deletes {
-		if _, listed := places[a.Inlet]; !listed {
-			places[a.Inlet], head.Deletes = len(head.Deletes), append(head.Deletes, deletion{a.table, a.Inlet, map[string]change.LSN{}})
+		if _, listed := places[a.Index]; !listed {
+			places[a.Index], head.Deletes = len(head.Deletes), append(head.Deletes, deletion{a.table, a.Index, map[string]change.LSN{}})
 		}
-		head.Deletes[places[a.Inlet]].Version[a.ID] = a.version
+		head.Deletes[places[a.Index]].Version[a.ID] = a.version
 	}
 	head.Ledger.Settle()
 	if err := w.state.put(ctx, "head", head); err != nil {
@@ -199,7 +199,7 @@ func (w *writer) sendDeletes(ctx context.Context) error {
 	var actions []action
 	for _, d := range w.state.head.Deletes {
 		for id, version := range d.Version {
-			actions = append(actions, action{address: address{d.Inlet, id}, table: d.Table, version: version})
+			actions = append(actions, action{address: address{d.Index, id}, table: d.Table, version: version})
 		}
 	}
 	if err := w.send(ctx, actions, requestsAtOnce); err != nil {

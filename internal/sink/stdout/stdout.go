@@ -17,12 +17,11 @@ import (
 
 	"lockstep/internal/debezium"
 	"lockstep/internal/durable"
-	"lockstep/internal/sink/event"
 )
 
 // Output implements event.Messenger.
 type Output struct {
-	event.File
+	file
 	Prefix string
 
 	mu  sync.Mutex
@@ -33,15 +32,15 @@ type Output struct {
 func New(target, key string) (*Output, error) {
 	prefix, query, _ := strings.Cut(strings.TrimLeft(strings.TrimPrefix(target, "stdout:"), "/"), "?")
 	values, err := url.ParseQuery(query)
-	file := values.Get("state")
+	path := values.Get("state")
 	if values.Del("state"); err != nil || len(values) > 0 {
 		return nil, errors.New("the target must be like stdout: or stdout:prefix?state=FILE")
 	}
-	if file == "" {
-		file = filepath.Join(durable.Dir(), url.PathEscape(key+"/"+prefix)+".json")
+	if path == "" {
+		path = filepath.Join(durable.Dir(), url.PathEscape(key+"/"+prefix)+".json")
 	}
-	file, err = filepath.Abs(file)
-	return &Output{Prefix: cmp.Or(prefix, "lockstep"), File: event.File{Path: file}, out: bufio.NewWriterSize(os.Stdout, 256<<10)}, err
+	path, err = filepath.Abs(path)
+	return &Output{Prefix: cmp.Or(prefix, "lockstep"), file: newFile(path), out: bufio.NewWriterSize(os.Stdout, 256<<10)}, err
 }
 
 // Label implements event.Messenger.
@@ -81,7 +80,7 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err := o.out.Flush(); err != nil {
 		return err
 	}
-	return o.File.Commit(ctx, entries)
+	return o.commit(ctx, entries)
 }
 
 // Close implements event.Messenger.
