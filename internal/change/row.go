@@ -37,9 +37,12 @@ func ScanRow(data []byte) (row Row, rest []byte, ok bool) {
 func (r Row) Len() int { return int(binary.BigEndian.Uint16(r)) }
 
 // Values splits the row, reusing the memory of into. The values share the row's bytes.
-func (r Row) Values(into []Value) []Value {
+func (r Row) Values(into []Value) []Value { return r.First(r.Len(), into) }
+
+// First is Values for only so many columns.
+func (r Row) First(count int, into []Value) []Value {
 	into = into[:0]
-	for rest := r[2:]; len(rest) > 0; {
+	for rest := r[2:]; len(into) < count; {
 		size := 1
 		if rest[0] == 't' || rest[0] == 'b' {
 			size = 5 + int(binary.BigEndian.Uint32(rest[1:]))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"slices"
+	"strings"
 
 	"lockstep/internal/change"
 )
@@ -16,7 +17,8 @@ import (
 type effect struct {
 	old change.Row // holds the key that the row has on the target; nil if it is not there yet
 	new change.Row // nil if it ends up deleted
-	// rank is the start of the old key. Taking rows in its order visits each index page once.
+	// Taking rows in the order of their old keys visits each index page once. The rank is the key's first bytes.
+	key  string
 	rank uint64
 	// twin is one more than the index of an earlier effect whose row is identical, in a table with no key.
 	twin    int32
@@ -39,10 +41,14 @@ type folder struct {
 	old, new []change.Value
 	other    []change.Value
 	key      []byte
+	spare    []effect
 }
 
 func (f *folder) reset() {
 	for _, t := range f.touched {
+		if clear(t.net.effects); cap(t.net.effects) > cap(f.spare) {
+			f.spare = t.net.effects[:0]
+		}
 		t.net = netEffect{}
 	}
 	f.touched = f.touched[:0]
@@ -50,7 +56,7 @@ func (f *folder) reset() {
 
 func (f *folder) add(t *table, c *change.Change) {
 	if t.net.effects == nil {
-		f.touched = append(f.touched, t)
+		f.touched, t.net.effects, f.spare = append(f.touched, t), f.spare, nil
 	}
 	n := &t.net
 	if c.Op == change.Insert {
@@ -61,7 +67,7 @@ func (f *folder) add(t *table, c *change.Change) {
 		n.byKey = map[string]int32{}
 	}
 	for ; n.indexed < len(n.effects); n.indexed++ {
-		f.other = n.effects[n.indexed].new.Values(f.other)
+		f.other = n.effects[n.indexed].new.First(t.keyEnd, f.other)
 		n.index(f.keyOf(t, f.other), n.indexed)
 	}
 
@@ -69,16 +75,15 @@ func (f *folder) add(t *table, c *change.Change) {
 	if named == nil {
 		named = row
 	}
-	f.old = named.Values(f.old)
-	if row != nil && c.Old != nil {
-		f.new = row.Values(f.new)
+	if f.old = named.First(t.keyEnd, f.old); row != nil && c.Old != nil {
+		f.old, f.new = named.Values(f.old), row.Values(f.new)
 		row = fill(row, f.new, f.old, t.layout)
 	}
 	key := f.keyOf(t, f.old)
 	i, found := n.byKey[string(key)]
 	if !found {
 		i = int32(len(n.effects))
-		n.effects, n.indexed = append(n.effects, effect{old: named, rank: rankOf(f.old, t.key)}), n.indexed+1
+		n.effects, n.indexed = append(n.effects, effect{old: named, key: string(key), rank: rankOf(key)}), n.indexed+1
 	} else if row != nil {
 		f.new, f.other = row.Values(f.new), n.effects[i].new.Values(f.other)
 		row = fill(row, f.new, f.other, nil)
@@ -87,12 +92,16 @@ func (f *folder) add(t *table, c *change.Change) {
 	e.new = row
 	if c.Old == nil { // an update that kept its key
 		if !found {
-			n.byKey[string(key)] = i
+			n.byKey[e.key] = i
 		}
 		return
 	}
-	was := string(key)
-	if delete(n.byKey, was); e.twin > 0 {
+	was := e.key
+	if found {
+		was = string(key)
+		delete(n.byKey, was)
+	}
+	if e.twin > 0 {
 		n.byKey[was], e.twin = e.twin-1, 0
 	}
 	if row != nil {
@@ -111,10 +120,12 @@ func (n *netEffect) index(key []byte, i int) {
 	n.byKey[string(key)] = int32(i)
 }
 
+// keyOf puts each value's tag and length after its data, so that keys sort much as an index has them.
 func (f *folder) keyOf(t *table, values []change.Value) []byte {
 	f.key = f.key[:0]
 	for _, i := range t.identity() {
-		f.key = append(f.key, values[i]...)
+		data := values[i].Bytes()
+		f.key = append(binary.BigEndian.AppendUint32(append(f.key, data...), uint32(len(data))), values[i][0])
 	}
 	return f.key
 }
@@ -127,12 +138,9 @@ func (t *table) identity() []int {
 	return t.key
 }
 
-func rankOf(values []change.Value, key []int) uint64 {
+func rankOf(key []byte) uint64 {
 	var start [8]byte
-	filled := 0
-	for _, i := range key {
-		filled += copy(start[filled:], values[i].Bytes())
-	}
+	copy(start[:], key)
 	return binary.BigEndian.Uint64(start[:])
 }
 
@@ -152,12 +160,12 @@ func fill(row change.Row, values, earlier []change.Value, old *change.Layout) ch
 }
 
 // split sorts a table's effects by what has to be done.
-func (t *table) split() (deletes, updates, inserts []effect) {
-	effects := t.net.effects
+func (w *writer) split(t *table) (deletes, updates, inserts []effect) {
 	if t.net.byKey == nil {
-		return nil, nil, effects
+		return nil, nil, t.net.effects
 	}
-	for _, e := range effects {
+	deletes, updates = w.deletes[:0], w.updates[:0]
+	for _, e := range t.net.effects {
 		if e.old != nil && e.new != nil && t.key != nil {
 			updates = append(updates, e)
 			continue
@@ -169,8 +177,15 @@ func (t *table) split() (deletes, updates, inserts []effect) {
 			inserts = append(inserts, e)
 		}
 	}
-	byRank := func(a, b effect) int { return cmp.Compare(a.rank, b.rank) }
-	slices.SortFunc(deletes, byRank)
-	slices.SortFunc(updates, byRank)
+	slices.SortFunc(deletes, inKeyOrder)
+	slices.SortFunc(updates, inKeyOrder)
+	w.deletes, w.updates = deletes, updates
 	return deletes, updates, inserts
+}
+
+func inKeyOrder(a, b effect) int {
+	if a.rank != b.rank {
+		return cmp.Compare(a.rank, b.rank)
+	}
+	return strings.Compare(a.key, b.key)
 }

@@ -1,13 +1,14 @@
 package postgres
 
-// In a backlog, one batch after another joins a single flight and a single transaction, until the next Flush. The target
-// then never waits for a round trip, or for the next batch to be folded. The price is that a batch is gone by the time
+// In a backlog, batches are sent without waiting for answers, and far from the target they share a transaction. The
+// target then never waits for a round trip, or for the next batch to be folded. The price is that a batch is gone by the time
 // its failure is known, so the stream has to come again, and is applied a batch at a time until it is past that point.
 
 import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
@@ -20,6 +21,10 @@ type haste struct {
 	failed  change.LSN // and in the last one that failed
 	// calm counts the attempts since one failed. It must pass caution, which grows with every hurry that has failed.
 	calm, caution int
+
+	partial   bool // the last batch ended inside a transaction
+	committed time.Time
+	roundTrip time.Duration // of a commit
 }
 
 func (s *Sink) mayHurry(batch *change.Batch, changes []change.Change) bool {
@@ -36,8 +41,23 @@ func (s *Sink) mayHurry(batch *change.Batch, changes []change.Change) bool {
 	})
 }
 
+// commitIsCheap reports whether to commit what is aloft before the next batch. The target can then reuse the room of the
+// rows that it replaced, so that more updates stay on their pages and leave the indexes alone.
+func (s *Sink) commitIsCheap() bool {
+	const share = 50 // of the time since the last commit, which its round trip may take
+	return s.haste.aloft && !s.haste.partial && time.Since(s.haste.committed) > share*s.haste.roundTrip &&
+		len(s.locks.tables) == 0 && s.shareAt == 0 && !s.Conflicts.SharesAny() // a commit would upset their bookkeeping
+}
+
 // hurry sends a batch and does not wait for the answers.
 func (s *Sink) hurry(ctx context.Context, batch *change.Batch, changes []change.Change) error {
+	defer s.folder.reset()
+	s.fold(changes)
+	if s.commitIsCheap() {
+		if err := s.commit(ctx, false); err != nil {
+			return err
+		}
+	}
 	f := &s.flight
 	if !s.haste.aloft {
 		f.start(ctx)
@@ -49,9 +69,7 @@ func (s *Sink) hurry(ctx context.Context, batch *change.Batch, changes []change.
 		}
 	}
 	s.writing = batch.Transactions[changes[len(changes)-1].Transaction].Commit
-	s.haste.aloft, s.haste.reached = true, s.writing
-	defer s.folder.reset()
-	s.fold(changes)
+	s.haste.aloft, s.haste.reached, s.haste.partial = true, s.writing, batch.Partial
 	for _, t := range s.folder.touched {
 		if t.swaps > 0 { // this is no time to find out whether it still needs moves
 			t.swaps = swapBatches

@@ -263,7 +263,7 @@ func (s *Sink) commit(ctx context.Context, durably bool) error {
 	if err := s.settle(ctx); err != nil {
 		return err
 	}
-	f := s.flight.start(ctx)
+	f, began := s.flight.start(ctx), time.Now()
 	if !s.conn.InTransaction() {
 		f.command("BEGIN")
 	}
@@ -291,6 +291,9 @@ func (s *Sink) commit(ctx context.Context, durably bool) error {
 	}
 	s.stored, s.writing = s.position, 0
 	s.locks.release()
+	if s.haste.committed = time.Now(); !durably {
+		s.haste.roundTrip = time.Since(began)
+	}
 	if err := s.share(ctx); err != nil {
 		return err
 	}

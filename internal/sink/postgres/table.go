@@ -18,6 +18,7 @@ type table struct {
 	fields  []field
 	writes  []int // the fields that the target takes
 	key     []int // the fields that identify a row; nil if only the whole row does
+	keyEnd  int   // one past the last field that identifies a row
 	values  []int // the writes that are not in the key
 	access  access
 	leading int // the first field of the key's index
@@ -103,8 +104,17 @@ func (s *Sink) newTable(ctx context.Context, layout *change.Layout, d *descripti
 		}
 	}
 	t.chooseIndex()
+	t.keyEnd = fieldsEnd(t.identity())
 	t.values = slices.DeleteFunc(slices.Clone(t.writes), func(i int) bool { return slices.Contains(t.key, i) })
 	return t, nil
+}
+
+// fieldsEnd returns how many of a row's values take in all of these fields.
+func fieldsEnd(fields []int) (end int) {
+	for _, i := range fields {
+		end = max(end, i+1)
+	}
+	return end
 }
 
 // wrapArray gives an array column a type that can itself be an array's element: a temporary domain.
@@ -135,7 +145,7 @@ func (t *table) chooseIndex() {
 		if len(covered) == 0 || t.layout.Full && (!index.Unique || !whole) {
 			continue
 		}
-		if t.layout.Full {
+		if t.layout.Full || slices.Equal(slices.Sorted(slices.Values(covered)), t.key) { // so rows are sorted as the index is
 			t.key = covered
 		}
 		t.access, t.leading = byOtherIndex, covered[0]

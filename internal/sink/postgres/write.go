@@ -27,16 +27,19 @@ const (
 
 // writer turns effects into statements, reusing its memory.
 type writer struct {
-	arrays   [][]byte
-	values   []change.Value
-	others   []change.Value
-	marked   []byte
-	copyData []byte
+	arrays           [][]byte
+	values           []change.Value
+	others           []change.Value
+	marked           []byte
+	copyData         []byte
+	deletes, updates []effect
 }
 
 // write adds a table's net effect to the flight.
 func (w *writer) write(f *flight, t *table) {
-	deletes, updates, inserts := t.split()
+	deletes, updates, inserts := w.split(t)
+	defer clear(deletes) // they keep their blocks alive
+	defer clear(updates)
 	sweeps := t.maySweep() && len(updates) >= sweepFrom
 	scans := sweeps || t.access == byScan && len(deletes)+len(updates) > 0
 	if scans { // one pass over the table or its index, not one for each row
@@ -195,20 +198,20 @@ func (w *writer) encode(t *table, v variant, effects []effect) [][]byte {
 	if mask {
 		open(pgtype.TextOID)
 	}
-	arrays := w.arrays[:count]
+	arrays, oldEnd := w.arrays[:count], fieldsEnd(old)
 	for _, e := range effects {
-		w.gather(arrays, e.old, old)
-		w.gather(arrays[len(old):], e.new, new)
+		w.gather(arrays, e.old, oldEnd, old)
+		w.gather(arrays[len(old):], e.new, len(t.fields), new)
 		if mask {
-			arrays[count-1] = appendMask(arrays[count-1], w.values[:len(v.marked)])
+			arrays[count-1] = appendMask(arrays[count-1], w.values[:min(len(v.marked), len(w.values))])
 		}
 	}
 	return arrays
 }
 
-func (w *writer) gather(arrays [][]byte, row change.Row, fields []int) {
+func (w *writer) gather(arrays [][]byte, row change.Row, end int, fields []int) {
 	if len(fields) > 0 {
-		w.values = row.Values(w.values)
+		w.values = row.First(end, w.values)
 	}
 	for n, i := range fields {
 		arrays[n] = w.values[i].AppendTo(arrays[n])

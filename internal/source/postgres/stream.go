@@ -1,12 +1,15 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
@@ -91,16 +94,16 @@ func (s *Source) newStream(request change.Request) *stream {
 // Stream implements change.Source.
 func (s *Source) Stream(ctx context.Context, request change.Request) (change.Stream, error) {
 	st := s.newStream(request)
-	err := s.DB.Use(ctx, func(conn *pg.Conn) (err error) {
-		if !s.guest() {
-			st.records, err = Records(ctx, conn)
-		}
-		return err
-	})
-	if err != nil {
-		return nil, err
+	var asking errgroup.Group
+	if !s.guest() {
+		asking.Go(func() error {
+			return s.DB.Use(ctx, func(conn *pg.Conn) (err error) {
+				st.records, err = Records(ctx, conn)
+				return err
+			})
+		})
 	}
-	if err := st.connect(ctx); err != nil {
+	if err := cmp.Or(st.connect(ctx), asking.Wait()); err != nil {
 		st.Close()
 		return nil, err
 	}
