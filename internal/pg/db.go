@@ -167,6 +167,7 @@ type Conn struct {
 	Major int
 
 	admitted map[string]bool // by role; see admit
+	planning bool            // the table that is being read has code which planning a query would run
 	used     map[string]bool // by SQL; see unprepared
 	socket   *socket
 	address  string // which of the URL's hosts answered

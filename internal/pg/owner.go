@@ -3,6 +3,7 @@ package pg
 import (
 	"context"
 	"fmt"
+	"sync"
 
 	"lockstep/internal/change"
 )
@@ -26,6 +27,34 @@ func (c *Conn) AsOwner(ctx context.Context, table change.Name, statement string)
 		return 0, err
 	}
 	return results[0].CommandTag.RowsAffected(), nil
+}
+
+// codedTables are those whose index or statistics expressions use a function or a type of a user's, and that belong to a
+// role with other rights than Lockstep's.
+type codedTables struct {
+	sync.Mutex
+	ids map[uint32]bool // nil until they have been looked up
+}
+
+const codedSQL = `SELECT coalesce(json_object_agg(c.oid, true), '{}') FROM pg_class c JOIN pg_roles r ON r.oid = relowner
+	WHERE NOT rolsuper AND rolname <> current_user AND c.oid IN (
+		SELECT id FROM (SELECT indrelid, concat(indexprs, indpred) FROM pg_index WHERE indexprs IS NOT NULL OR indpred IS NOT NULL
+			UNION ALL SELECT stxrelid, stxexprs::text FROM pg_statistic_ext) AS expressions(id, tree) WHERE tree ~ ':(opfuncid|funcid|resulttype) \d{5}')
+	AND EXISTS (SELECT FROM pg_namespace WHERE nspname = 'lockstep' AND pg_get_userbyid(nspowner) = current_user)`
+
+// admitOwner prepares a connection to read a table as its owner, if that is called for.
+func (s *Snapshot) admitOwner(ctx context.Context, conn *Conn, table *change.Table) error {
+	s.coded.Lock()
+	var err error
+	if s.coded.ids == nil {
+		s.coded.ids, err = Value[map[uint32]bool](ctx, conn, codedSQL)
+	}
+	conn.planning = s.coded.ids[table.ID]
+	s.coded.Unlock()
+	if err != nil || !conn.planning && !s.AsOwners {
+		return err
+	}
+	return conn.admit(ctx, table.Owner)
 }
 
 // admit makes the function through which lockstep.run_as acts as a role, which a read-only transaction cannot do.
@@ -64,4 +93,13 @@ func (c *Conn) Planned(ctx context.Context, table *change.Table, query string, s
 		return query, err
 	}
 	return "FETCH ALL lockstep_rows", c.Run(ctx, "SELECT lockstep.run_as($1, $2, '{}', NULL)", table.Owner, "DECLARE lockstep_rows NO SCROLL CURSOR FOR "+query)
+}
+
+// PlannedIfCoded is Planned for reading whole rows, which is slower through a cursor. It takes only the tables that had
+// code when the snapshot's first table was read.
+func (c *Conn) PlannedIfCoded(ctx context.Context, table *change.Table, query string) (string, error) {
+	if !c.planning {
+		return query, nil
+	}
+	return c.Planned(ctx, table, query, false)
 }

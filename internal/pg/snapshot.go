@@ -24,6 +24,8 @@ type Snapshot struct {
 	stop func()
 	mu   sync.Mutex
 	idle []*Conn
+
+	coded codedTables
 }
 
 // giveWayEvery is well under deadlock_timeout's default, so that the application is never a deadlock's victim.
@@ -108,8 +110,8 @@ func (s *Snapshot) ReadTable(ctx context.Context, table *change.Table, work func
 		if err != nil {
 			return err
 		}
-		if table != nil && s.AsOwners {
-			err = conn.admit(ctx, table.Owner)
+		if table != nil {
+			err = s.admitOwner(ctx, conn, table)
 		}
 		if err == nil {
 			err = s.begin(ctx, conn, table)

@@ -4,8 +4,13 @@ package reconcile
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/binary"
 	"io"
+	"math"
+
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"lockstep/internal/change"
 	"lockstep/internal/mask"
@@ -26,7 +31,82 @@ func From(table *change.Table, where string) string {
 // Scan calls each with some columns, in text form, of the rows that meet a condition, as they are to arrive. NULL is nil.
 // The values are valid until it returns.
 func Scan(ctx context.Context, conn *pg.Conn, table *change.Table, columns []change.Column, where string, each func([][]byte) error) error {
-	return scan(ctx, conn, table, columns, "SELECT "+pg.ColumnList(columns)+From(table, where), each)
+	query, err := conn.PlannedIfCoded(ctx, table, "SELECT "+pg.ColumnList(columns)+From(table, where))
+	if err != nil {
+		return err
+	}
+	return scan(ctx, conn, table, columns, query, each)
+}
+
+// Exists reports whether any of a table's replicated rows meets a condition.
+func Exists(ctx context.Context, conn *pg.Conn, table *change.Table, where string) (found bool, err error) {
+	query, err := conn.PlannedIfCoded(ctx, table, "SELECT"+From(table, where)+" LIMIT 1")
+	if err == nil {
+		err = scan(ctx, conn, table, nil, query, func([][]byte) error { found = true; return nil })
+	}
+	return found, err
+}
+
+// copyOut writes the stored columns of the rows that meet a condition, unmasked, as COPY does: a row at a time.
+func copyOut(ctx context.Context, conn *pg.Conn, table *change.Table, where string, inBinary bool, to io.Writer) error {
+	query := "SELECT " + pg.ColumnList(table.Stored()) + From(table, where)
+	fetch, err := conn.PlannedIfCoded(ctx, table, query)
+	switch {
+	case err != nil:
+	case fetch != query: // COPY cannot read a cursor
+		err = fetchAsCopy(ctx, conn, fetch, inBinary, to)
+	case inBinary:
+		_, err = conn.PgConn().CopyTo(ctx, to, "COPY ("+query+") TO STDOUT (FORMAT binary)")
+	default:
+		_, err = conn.PgConn().CopyTo(ctx, to, "COPY ("+query+") TO STDOUT")
+	}
+	return err
+}
+
+// What COPY's binary format has before the first row and after the last.
+const binaryHeader, binaryTrailer = "PGCOPY\n\xff\r\n\x00\x00\x00\x00\x00\x00\x00\x00\x00", "\xff\xff"
+
+func fetchAsCopy(ctx context.Context, conn *pg.Conn, fetch string, inBinary bool, to io.Writer) (err error) {
+	var line []byte
+	format, appendRow := int16(pgtype.TextFormatCode), appendTextRow
+	if inBinary {
+		format, appendRow, line = pgtype.BinaryFormatCode, appendBinaryRow, []byte(binaryHeader)
+	}
+	rows := conn.PgConn().ExecParams(ctx, fetch, nil, nil, nil, []int16{format})
+	for err == nil && rows.NextRow() {
+		line = appendRow(line, rows.Values())
+		_, err = to.Write(line)
+		line = line[:0]
+	}
+	if _, closeErr := rows.Close(); err != nil || closeErr != nil || !inBinary {
+		return cmp.Or(err, closeErr)
+	}
+	_, err = to.Write(append(line, binaryTrailer...))
+	return err
+}
+
+func appendTextRow(line []byte, values [][]byte) []byte {
+	for i, value := range values {
+		if i > 0 {
+			line = append(line, '\t')
+		}
+		if line = escape(line, value); value == nil {
+			line = append(line, `\N`...)
+		}
+	}
+	return append(line, '\n')
+}
+
+func appendBinaryRow(line []byte, values [][]byte) []byte {
+	line = binary.BigEndian.AppendUint16(line, uint16(len(values)))
+	for _, value := range values {
+		size := uint32(len(value))
+		if value == nil {
+			size = math.MaxUint32
+		}
+		line = append(binary.BigEndian.AppendUint32(line, size), value...)
+	}
+	return line
 }
 
 // scan is Scan for a query that starts with the columns, and may select more.
