@@ -39,10 +39,6 @@ func (p Pipe) Copy(ctx context.Context, target *pg.Conn, where, also string) err
 // Send has take call rows, which writes those that meet a condition, one at a time. If the source has to give way, take
 // is called again, so it must undo its work when it fails.
 func (p Pipe) Send(ctx context.Context, where string, take func(rows func(io.Writer) error) error) error {
-	query := "COPY (SELECT " + pg.ColumnList(p.Table.Stored()) + From(p.Table, where) + ") TO STDOUT"
-	if p.Binary {
-		query += " (FORMAT binary)"
-	}
 	masks, err := mask.NewRow(p.Table, p.Table.Stored())
 	if err != nil {
 		return err
@@ -54,7 +50,7 @@ func (p Pipe) Send(ctx context.Context, where string, take func(rows func(io.Wri
 			if to = out; p.Table.Masked() {
 				to = &masking{to: out, masks: masks}
 			}
-			if _, sourceErr = source.PgConn().CopyTo(ctx, to, query); out.err != nil {
+			if sourceErr = copyOut(ctx, source, p.Table, where, p.Binary, to); out.err != nil {
 				sourceErr = nil
 			}
 			return cmp.Or(out.err, sourceErr)
