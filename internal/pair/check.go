@@ -32,7 +32,7 @@ type Finding struct {
 func (f Finding) String() string {
 	switch f.Level {
 	case Change:
-		return "will " + f.Text
+		return "- " + f.Text
 	default:
 		return fmt.Sprintf("%s: %s\n    fix: %s", f.Level, f.Text, f.Remedy)
 	}
@@ -107,24 +107,49 @@ type checker struct {
 
 func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 	c := &checker{link: l, adopt: adopt, fresh: l.away.end == nil}
-	for _, check := range []func(context.Context) error{c.versions, c.poolers, c.distinct} {
-		if err := check(ctx); err != nil {
-			return nil, err
-		}
+	if err := c.all(ctx, (*checker).versions, (*checker).poolers, (*checker).distinct); err != nil {
+		return nil, err
 	}
 	if len(c.Of(Obstacle)) > 0 { // the rest would only mislead
 		return c.Report, nil
 	}
-	checks := []func(context.Context) error{
-		c.readTables, c.selected, c.walSettings, c.slots, c.otherSubscribers, c.schemas, c.schemaChanges, c.sourcePrivileges, c.identities, c.budget,
-		c.targetPrivileges, c.encodings, c.prerequisites, c.extensions, c.roles, c.targetTables, c.largeObjects, c.policies,
+	// Each reads all of the source's shapes, and the second has a connection of its own for that.
+	reviewer := *c
+	reviewer.Report = nil
+	if err := pg.AtOnce(ctx, c.readTables, reviewer.selected); err != nil {
+		return nil, err
 	}
-	for _, check := range checks {
-		if err := check(ctx); err != nil {
-			return nil, err
-		}
+	c.Report, c.arriving = append(c.Report, reviewer.Report...), reviewer.arriving
+	err := c.all(ctx, (*checker).walSettings, (*checker).slots, (*checker).locks, (*checker).otherSubscribers, (*checker).schemas,
+		(*checker).schemaChanges, (*checker).sourcePrivileges, (*checker).sequencesReadable, (*checker).identities, (*checker).budget,
+		(*checker).targetPrivileges, (*checker).encodings, (*checker).prerequisites, (*checker).databaseSettings, (*checker).extensions,
+		(*checker).roles, (*checker).owners, (*checker).targetTables, (*checker).largeObjects)
+	if err == nil {
+		err = c.policies(ctx)
 	}
-	return c.Report, nil
+	return c.Report, err
+}
+
+// A check adds to the report of the checker that it is given.
+type check func(*checker, context.Context) error
+
+// all runs checks that need nothing of one another. They share their round trips, and their findings keep their order.
+func (c *checker) all(ctx context.Context, checks ...check) error {
+	parts, steps := make([]checker, len(checks)), make([]pg.Step, len(checks))
+	for i, check := range checks {
+		parts[i], steps[i] = *c, func(ctx context.Context) error { return check(&parts[i], ctx) }
+		parts[i].Report = nil
+	}
+	err := c.together(ctx, steps...)
+	for _, part := range parts {
+		c.Report = append(c.Report, part.Report...)
+	}
+	return err
+}
+
+// bothSides runs a check for the source and for the target.
+func (c *checker) bothSides(ctx context.Context, each func(*checker, *side) error) error {
+	return c.all(ctx, func(c *checker, _ context.Context) error { return each(c, c.from) }, func(c *checker, _ context.Context) error { return each(c, c.to) })
 }
 
 func (c *checker) versions(context.Context) error {
@@ -148,16 +173,27 @@ func (c *checker) versions(context.Context) error {
 
 // poolers finds one that let Lockstep's settings through or dropped them: it gives out process IDs of its own.
 func (c *checker) poolers(ctx context.Context) error {
-	for _, s := range []*side{c.from, c.to} {
+	return c.bothSides(ctx, func(c *checker, s *side) error {
 		pid, err := pg.Value[uint32](ctx, s.conn, "SELECT pg_backend_pid()")
-		if err != nil {
-			return err
-		}
-		if pid != s.conn.PgConn().PID() {
+		if err == nil && pid != s.conn.PgConn().PID() {
 			c.add(Obstacle, directly, "the %s at %s is a connection pooler", s.db.Role, s.db.Label)
 		}
-	}
-	return nil
+		return err
+	})
+}
+
+// locks holds the tables, every one of which pg_dump locks, against the room that the servers are sure to have for locks.
+func (c *checker) locks(ctx context.Context) error {
+	return c.bothSides(ctx, func(c *checker, s *side) error {
+		var each, sessions, tables int
+		err := s.conn.QueryRow(ctx, `SELECT current_setting('max_locks_per_transaction')::int, current_setting('max_connections')::int, count(*)
+			FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384`).Scan(&each, &sessions, &tables)
+		if tables = max(tables, len(c.tables)); err == nil && tables > each*sessions {
+			c.add(Warning, fmt.Sprintf("ALTER SYSTEM SET max_locks_per_transaction = %d and restart the server", 2*(tables/sessions+1)),
+				"reading the schema locks %d tables, and the %s is only sure to have room for %d locks", tables, s.db.Role, each*sessions)
+		}
+		return err
+	})
 }
 
 // distinct asks whether one end can see the other's session. A clone has the same identifiers as its original.
@@ -186,6 +222,9 @@ func (c *checker) readTables(ctx context.Context) (err error) {
 	if _, err := matching(c.Tables, all); err != nil {
 		c.add(Obstacle, "correct the pattern", "%v", err)
 	}
+	if c.fresh && len(all) == 0 {
+		c.add(Warning, "check that --source and --target are the right way round, and name the right databases", "the source has no tables")
+	}
 	chosen := c.selection(c.from).Edited(c.Selection)
 	c.tables = slices.DeleteFunc(all, func(t *change.Table) bool { return !chosen.Chooses(t) })
 	return nil
@@ -206,22 +245,20 @@ func (c *checker) schemas(ctx context.Context) error {
 			c.add(Obstacle, "lockstep drop --unfence removes it", "the source still has an earlier pipeline to %s, which the target knows nothing of", orphan.PeerLabel)
 		}
 	}
-	for _, s := range []*side{c.from, c.to} {
+	err := c.bothSides(ctx, func(c *checker, s *side) error {
 		var database string
 		var allowed bool
 		err := s.conn.QueryRow(ctx, "SELECT quote_ident(current_database()), has_database_privilege(current_database(), 'CREATE') AND "+
 			"has_database_privilege(current_database(), 'TEMP')").Scan(&database, &allowed)
-		if err != nil {
-			return err
-		}
-		if !allowed {
+		if err == nil && !allowed {
 			c.add(Obstacle, fmt.Sprintf("GRANT CREATE, TEMP ON DATABASE %s TO %s", database, change.Quote(s.User)), "%s may not create objects in the %s database", s.User, s.db.Role)
 		}
-	}
+		return err
+	})
 	if c.fresh {
 		c.add(Change, "", "source: create the schema lockstep, a publication and a replication slot")
 		c.add(Change, "", "target: create the schema lockstep, and whatever it lacks of the source's schema; copy %d tables; guard them against other writers",
 			len(slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary })))
 	}
-	return nil
+	return err
 }

@@ -61,12 +61,9 @@ func (c *checker) slots(ctx context.Context) error {
 	}
 	exhausted := false
 	for _, r := range resources {
-		limit, err := pg.Value[int](ctx, conn, "SELECT current_setting($1)::int", r.setting)
-		if err != nil {
-			return err
-		}
-		holders, err := pg.Values[string](ctx, conn, r.holders)
-		if err != nil {
+		var limit int
+		var holders []string
+		if err := conn.QueryRow(ctx, "SELECT current_setting($1)::int, ARRAY("+r.holders+")", r.setting).Scan(&limit, &holders); err != nil {
 			return err
 		}
 		remedy := fmt.Sprintf("free one, or ALTER SYSTEM SET %s = %d and restart the server", r.setting, limit+4)
@@ -117,15 +114,20 @@ func (c *checker) sourcePrivileges(ctx context.Context) error {
 		{"relkind <> 'm' AND NOT (has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))", "may not read", "GRANT USAGE on their schemas and SELECT on them TO " + user},
 		{"row_security_active(oid)", "is subject to row security on", "ALTER ROLE " + user + " BYPASSRLS"},
 	}
+	var checks []check
 	for _, test := range tests {
-		names, err := pg.Values[string](ctx, c.from.conn, "SELECT oid::regclass::text FROM pg_class WHERE oid = ANY ($1) AND "+test.condition, c.tableIDs())
-		if err != nil {
+		checks = append(checks, func(c *checker, ctx context.Context) error {
+			names, err := pg.Values[string](ctx, c.from.conn, "SELECT oid::regclass::text FROM pg_class WHERE oid = ANY ($1) AND "+test.condition, c.tableIDs())
+			if len(names) > 0 {
+				c.add(Obstacle, test.remedy, "%s %s these tables on the %s: %s", c.from.User, test.problem, c.from.db.Role, some(names))
+			}
 			return err
-		}
-		if len(names) > 0 {
-			c.add(Obstacle, test.remedy, "%s %s these tables on the %s: %s", c.from.User, test.problem, c.from.db.Role, some(names))
-		}
+		})
 	}
+	return c.all(ctx, checks...)
+}
+
+func (c *checker) sequencesReadable(ctx context.Context) error {
 	syncer := sequence.Syncer{Selection: c.selection(c.from)}
 	err := persist(ctx, func() error { _, err := syncer.Read(ctx, c.from.conn, c.to.conn); return err })
 	if stop, ok := errors.AsType[*change.Stop](err); ok {

@@ -35,17 +35,15 @@ func (c *cutover) check(ctx context.Context) (Report, error) {
 		k.add(Obstacle, f.Stop.Remedy+"; then lockstep run", "the pipeline has stopped: %s", f.Stop.Cause)
 	}
 	k.switchable(c.Reverse)
-	checks := []func(context.Context) error{k.writers, k.strandedSlots, k.schedulers, k.databaseSettings}
+	checks := []check{(*checker).writers, (*checker).strandedSlots, (*checker).schedulers, (*checker).databaseSettings}
 	if f.Copied {
-		checks = append(checks, k.sequences)
+		checks = append(checks, (*checker).sequences)
 	}
 	if c.Reverse && !c.selection(c.from).Reshapes() {
-		checks = append(checks, k.reversible)
+		checks = append(checks, (*checker).reversible)
 	}
-	for _, check := range checks {
-		if err := check(ctx); err != nil {
-			return nil, err
-		}
+	if err := k.all(ctx, checks...); err != nil {
+		return nil, err
 	}
 	if err := c.ownWrites(ctx, k); err != nil {
 		return nil, err
@@ -151,11 +149,8 @@ func (c *checker) reversible(ctx context.Context) error {
 			}
 		}
 	}
-	for _, check := range []func(context.Context) error{back.walSettings, back.slots, back.otherSubscribers, back.sourcePrivileges, back.identities, back.targetPrivileges} {
-		if err := check(ctx); err != nil {
-			return err
-		}
-	}
+	err = back.all(ctx, (*checker).walSettings, (*checker).slots, (*checker).otherSubscribers, (*checker).sourcePrivileges,
+		(*checker).sequencesReadable, (*checker).identities, (*checker).targetPrivileges)
 	c.Report = append(c.Report, back.Report...)
-	return nil
+	return err
 }

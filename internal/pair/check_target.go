@@ -14,6 +14,9 @@ import (
 )
 
 func (c *checker) targetPrivileges(ctx context.Context) error {
+	if c.to.Superuser {
+		return nil
+	}
 	replica, err := c.to.conn.Allowed(ctx, "SET LOCAL session_replication_role = replica")
 	if err == nil && !replica {
 		c.add(Warning, "on 15 and later, GRANT SET ON PARAMETER session_replication_role TO "+change.Quote(c.to.User),
@@ -30,14 +33,10 @@ func (c *checker) encodings(ctx context.Context) error {
 	case from != to && to != "UTF8" && c.fresh:
 		c.add(Obstacle, "create the target with ENCODING 'UTF8'", "the target's encoding %s cannot hold all of the source's %s", to, from)
 	}
+	const locale = "SELECT coalesce(to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticulocale', datcollate) FROM pg_database d WHERE datname = current_database()"
 	var locales [2]string
-	for i, s := range []*side{c.from, c.to} {
-		var err error
-		locales[i], err = pg.Value[string](ctx, s.conn, `SELECT coalesce(to_jsonb(d) ->> 'datlocale', to_jsonb(d) ->> 'daticulocale', datcollate)
-			FROM pg_database d WHERE datname = current_database()`)
-		if err != nil {
-			return err
-		}
+	if err := c.together(ctx, pg.Into(&locales[0], c.from.conn, locale), pg.Into(&locales[1], c.to.conn, locale)); err != nil {
+		return err
 	}
 	if locales[0] != locales[1] {
 		c.add(Warning, "create the target with the source's locale, if order matters to the application",
@@ -57,20 +56,21 @@ func (c *checker) prerequisites(ctx context.Context) error {
 			SELECT attcollation FROM pg_attribute WHERE attrelid >= 16384 UNION SELECT refobjid FROM pg_depend WHERE refclassid = 'pg_collation'::regclass AND objid >= 16384)`,
 			"SELECT collname FROM pg_collation", "install the locales on the target's machine, then SELECT pg_import_system_collations('pg_catalog')"},
 	}
+	var checks []check
 	for _, kind := range kinds {
-		used, err := pg.Values[string](ctx, c.from.conn, kind.used)
-		if err != nil {
+		checks = append(checks, func(c *checker, ctx context.Context) error {
+			used, err := pg.Values[string](ctx, c.from.conn, kind.used)
+			if len(used) == 0 {
+				return err
+			}
+			missing, err := pg.Values[string](ctx, c.to.conn, "SELECT unnest($1::name[]) EXCEPT ("+kind.available+") ORDER BY 1", used)
+			if len(missing) > 0 {
+				c.add(Obstacle, kind.remedy, "the target lacks %s that the source uses: %s", kind.what, some(missing))
+			}
 			return err
-		}
-		missing, err := pg.Values[string](ctx, c.to.conn, "SELECT unnest($1::name[]) EXCEPT ("+kind.available+") ORDER BY 1", used)
-		if err != nil {
-			return err
-		}
-		if len(missing) > 0 {
-			c.add(Obstacle, kind.remedy, "the target lacks %s that the source uses: %s", kind.what, some(missing))
-		}
+		})
 	}
-	return c.databaseSettings(ctx)
+	return c.all(ctx, checks...)
 }
 
 // extensions tries those that only a superuser is sure to be allowed, since managed services allow some more.
@@ -153,6 +153,11 @@ func (c *checker) roles(ctx context.Context) error {
 	if len(passwordless) > 0 && mayCreate {
 		c.add(Warning, `set each with \password in psql on the target`, "only a superuser can read passwords, so these roles will need one: %s", some(passwordless))
 	}
+	return nil
+}
+
+func (c *checker) owners(ctx context.Context) error {
+	selection := c.selection(c.from)
 	owners, err := pg.Values[string](ctx, c.from.conn, "SELECT DISTINCT pg_get_userbyid(relowner) FROM pg_class WHERE oid = ANY ($1)", c.tableIDs())
 	if err != nil {
 		return err
@@ -181,6 +186,9 @@ func (c *checker) targetTables(ctx context.Context) error {
 		return err
 	}
 	present := slices.DeleteFunc(slices.Clone(c.arriving), func(t *change.Table) bool { return targets[t.FullName()] == nil || t.Extension })
+	if len(present) == 0 {
+		return nil
+	}
 	foreign, err := pg.Values[string](ctx, c.to.conn, "SELECT name FROM unnest($1::text[]) name, pg_class WHERE oid = name::regclass AND NOT pg_has_role(relowner, 'USAGE')", pg.QuotedNames(present))
 	if len(foreign) > 0 {
 		c.add(Obstacle, "GRANT the owning role TO "+change.Quote(c.to.User), "%s does not own these tables on the target: %s", c.to.User, some(foreign))

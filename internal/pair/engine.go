@@ -91,7 +91,7 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 	if e.objects.Own, err = pg.Value[[]uint32](ctx, l.to.conn, "SELECT own_objects FROM lockstep.follower WHERE pipeline = $1", l.id()); err != nil {
 		return nil, err
 	}
-	options := sink.Options{ID: l.id(), Lease: lease, Source: l.from.db, Selection: selection, Workers: l.Workers, AfterCopy: e.afterCopy}
+	options := sink.Options{ID: l.id(), Lease: lease, Source: l.from.db, Selection: selection, Workers: l.Workers, AfterCopy: e.afterCopy, Previews: l.previews}
 	if options.Sharing, err = e.sharing(ctx); err != nil {
 		return nil, err
 	}
@@ -102,17 +102,14 @@ func (l *link) start(ctx context.Context, lease *store.Lease) (e *engine, err er
 		return nil, err
 	}
 	e.Source, e.Sink = l.selector(selection).Source(e.source), e.sink
-	if _, err = e.sink.Resume(ctx); err == nil {
-		err = l.read(ctx) // opening the sink has looked at the guards
+	if _, err = e.sink.Resume(ctx); err == nil && (e.sink.Tampered() || options.Conflicts.SharesAny()) {
+		err = l.read(ctx) // for what has just been stored
 	}
 	if err == nil {
 		err = e.proveContinuity(ctx)
 	}
 	if err == nil {
-		err = l.witness(ctx)
-	}
-	if err == nil {
-		err = e.clearLeftovers(ctx)
+		err = l.together(ctx, l.witness, e.clearLeftovers)
 	}
 	if err == nil && l.follower().Stop != nil {
 		err = store.Update(ctx, l.to.conn, l.id(), "stop = NULL")
@@ -168,15 +165,16 @@ func (e *engine) clearLeftovers(ctx context.Context) error {
 
 // afterCopy brings over sequences and large objects.
 func (e *engine) afterCopy(ctx context.Context, snapshot *pg.Snapshot) error {
-	return e.lease.DB.Use(ctx, func(target *pg.Conn) error {
-		if err := snapshot.Read(ctx, func(source *pg.Conn) error { return e.objects.Sync(ctx, source, target) }); err != nil {
-			return err
-		}
+	objects := func(ctx context.Context, target *pg.Conn) error {
+		return snapshot.Read(ctx, func(source *pg.Conn) error { return e.objects.Sync(ctx, source, target) })
+	}
+	sequences := func(ctx context.Context, target *pg.Conn) error {
 		return e.from.db.Use(ctx, func(source *pg.Conn) error {
 			syncer := sequence.Syncer{Selection: e.sequences.Selection}
 			return persist(ctx, func() error { return syncer.Sync(ctx, source, target) })
 		})
-	})
+	}
+	return e.lease.DB.Parallel(ctx, 2, []pg.Task{objects, sequences})
 }
 
 // persist repeats work for as long as DDL gets in its way.

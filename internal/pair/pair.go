@@ -13,6 +13,7 @@ import (
 	"lockstep/internal/change"
 	"lockstep/internal/config"
 	"lockstep/internal/pg"
+	sink "lockstep/internal/sink/postgres"
 	source "lockstep/internal/source/postgres"
 	"lockstep/internal/store"
 )
@@ -77,10 +78,11 @@ func (s *side) write(ctx context.Context, work func(*pg.Conn) error) error {
 // link is a pipeline's two sides, and which way changes flow between them.
 type link struct {
 	*Pair
-	home, away *side // as the user named them: the source and the target
-	from, to   *side // the same, unless a cutover has turned the pipeline around
-	consent    bool  // the user has asked for the target to be made equal, whatever it holds
-	backward   bool  // this is the stream back, in a pipeline that goes both ways
+	home, away *side         // as the user named them: the source and the target
+	from, to   *side         // the same, unless a cutover has turned the pipeline around
+	consent    bool          // the user has asked for the target to be made equal, whatever it holds
+	previews   sink.Previews // for a pipeline that it has created
+	backward   bool          // this is the stream back, in a pipeline that goes both ways
 }
 
 // open connects to both databases. It returns a link even with an error, in which a side that failed has no connection.
@@ -113,20 +115,30 @@ func (p *Pair) existing(ctx context.Context) (*link, error) {
 	return l, nil
 }
 
+// together runs steps that share their round trips to both sides.
+func (l *link) together(ctx context.Context, steps ...pg.Step) error {
+	return pg.Together(ctx, []*pg.Conn{l.home.conn, l.away.conn}, steps...)
+}
+
 func (l *link) close() {
+	l.previews.Close()
 	l.home.conn.Close()
 	l.away.conn.Close()
 }
 
 // read finds the pipeline's records, and works out the direction.
-func (l *link) read(ctx context.Context) (err error) {
+func (l *link) read(ctx context.Context) error {
 	l.from, l.to = l.home, l.away
-	for _, s := range []*side{l.home, l.away} {
-		if s.end = nil; s.conn != nil {
-			if s.ends, err = store.Ends(ctx, s.conn, l.Name); err != nil {
-				return err
+	reading := func(s *side) pg.Step {
+		return func(ctx context.Context) (err error) {
+			if s.end = nil; s.conn != nil {
+				s.ends, err = store.Ends(ctx, s.conn, l.Name)
 			}
+			return err
 		}
+	}
+	if err := l.together(ctx, reading(l.home), reading(l.away)); err != nil {
+		return err
 	}
 	for _, away := range l.away.ends {
 		i := slices.IndexFunc(l.home.ends, func(home *store.End) bool { return home.ID == away.ID && home.Home != away.Home })

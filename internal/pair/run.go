@@ -13,6 +13,8 @@ import (
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
+	"lockstep/internal/schema"
+	sink "lockstep/internal/sink/postgres"
 	"lockstep/internal/store"
 )
 
@@ -23,6 +25,8 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 	pause := backoff.NewExponentialBackOff()
 	pause.InitialInterval, pause.MaxInterval = 100*time.Millisecond, 2*time.Second
 	defer r.stopSpooling()
+	defer p.source.Anticipate()()
+	defer p.target.Anticipate()()
 	for {
 		started, position := time.Now(), r.position
 		err := r.once(ctx)
@@ -32,7 +36,7 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 		case ctx.Err() != nil:
 			slog.Info("stopped; the same command resumes")
 			return nil
-		case errors.Is(err, errCaughtUp):
+		case errors.Is(err, ErrCaughtUp):
 			slog.Info("caught up")
 			return nil
 		case errors.Is(err, errFinished):
@@ -56,8 +60,6 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 		_ = pg.Sleep(ctx, pause.NextBackOff())
 	}
 }
-
-var errCaughtUp = errors.New("caught up")
 
 type runner struct {
 	*Pair
@@ -118,16 +120,18 @@ func (r *runner) once(ctx context.Context) error {
 		return err
 	}
 	// Whoever has the pipeline would find a gap where a process that stands by had spooled.
-	if held, _ := store.Held(ctx, l.to.conn, l.id()); held {
-		r.stopSpooling()
-	} else {
-		r.spoolAlone(ctx, l)
+	if l.limits().Spool != "" {
+		if held, _ := store.Held(ctx, l.to.conn, l.id()); held {
+			r.stopSpooling()
+		} else {
+			r.spoolAlone(ctx, l)
+		}
 	}
 	err = r.serve(ctx, l)
 	if errors.Is(err, ErrNoPipeline) {
 		return l.whyGone(ctx)
 	}
-	if _, noted := errors.AsType[errBack](err); !noted && ctx.Err() == nil && !errors.Is(err, errCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
+	if _, noted := errors.AsType[errBack](err); !noted && ctx.Err() == nil && !errors.Is(err, ErrCaughtUp) && !errors.Is(err, errFinished) && !errors.Is(err, store.ErrWanted) {
 		l.noteTrouble(err)
 	}
 	return err
@@ -150,16 +154,7 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		return errFinished
 	}
 	whole := ctx
-	group, ctx := errgroup.WithContext(ctx)
-	if r.untilCaughtUp { // which another process may bring about
-		group.Go(func() error {
-			if err := r.wait(ctx, false); err != nil {
-				return err
-			}
-			return errCaughtUp
-		})
-	}
-	group.Go(func() error {
+	err := Race(ctx, r.untilCaughtUp, func(ctx context.Context) error { return r.wait(ctx, false) }, func(ctx context.Context) error {
 		e, ctx, err := l.takeOver(ctx, false)
 		if err != nil {
 			return err
@@ -170,11 +165,9 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		r.spoolAlone(whole, l)
 		return e.keepUpBoth(ctx)
 	})
-	err := group.Wait()
-	if errors.Is(err, errCaughtUp) {
-		_, syncErr := r.Sequences(context.WithoutCancel(ctx), true)
-		if syncErr != nil && !errors.Is(syncErr, errFinished) {
-			return syncErr
+	if errors.Is(err, ErrCaughtUp) {
+		if err := l.lastSequences(context.WithoutCancel(ctx)); err != nil {
+			return err
 		}
 	}
 	return err
@@ -215,6 +208,8 @@ func (l *link) create(ctx context.Context, adopt bool) error {
 			return errFinished
 		}
 	}
+	major := max(l.from.conn.Major, l.to.conn.Major)
+	l.previews = sink.Previews{Source: schema.StartPreview(ctx, l.from.db, major), Target: schema.StartPreview(ctx, l.to.db, major)}
 	report, err := l.check(ctx, adopt)
 	if err != nil {
 		return err

@@ -16,15 +16,12 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 	if err != nil {
 		return nil, err
 	}
-	syncer := sequence.Syncer{Selection: l.selection(l.from)}
-	if len(p.Selection.Sequences)+len(p.ExcludeSequences) > 0 {
-		syncer.Selection.Sequences, syncer.Selection.ExcludeSequences = p.Selection.Sequences, p.ExcludeSequences
-	}
+	syncer := l.syncer()
 	if sync {
 		if l.to.end != nil && l.finished() {
 			return nil, errFinished
 		}
-		if err := persist(ctx, func() error { return l.keepSequences(ctx, &syncer) }); err != nil {
+		if err := persist(ctx, func() error { return l.keepSequences(ctx, syncer) }); err != nil {
 			return nil, err
 		}
 	}
@@ -36,6 +33,27 @@ func (p *Pair) Sequences(ctx context.Context, sync bool) (pairs []sequence.Pair,
 		pairs[i] = pair.WithoutEcho()
 	}
 	return pairs, err
+}
+
+// syncer takes the sequences that the command has chosen, or else the pipeline's.
+func (l *link) syncer() *sequence.Syncer {
+	syncer := &sequence.Syncer{Selection: l.selection(l.from)}
+	if len(l.Selection.Sequences)+len(l.ExcludeSequences) > 0 {
+		syncer.Selection.Sequences, syncer.Selection.ExcludeSequences = l.Selection.Sequences, l.ExcludeSequences
+	}
+	return syncer
+}
+
+// lastSequences brings them level for a run that is about to end.
+func (l *link) lastSequences(ctx context.Context) (err error) {
+	if l.read(ctx) != nil { // as when the run's end has cut a query short
+		l, err = l.open(ctx)
+		defer l.close()
+	}
+	if err != nil || l.to.end != nil && l.finished() {
+		return err
+	}
+	return persist(ctx, func() error { return l.keepSequences(ctx, l.syncer()) })
 }
 
 // syncSequences keeps the margins, and asks for a Load to create any new sequence that no recorded command will.

@@ -4,7 +4,6 @@ package pair
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"lockstep/internal/change"
@@ -15,7 +14,6 @@ import (
 
 // CheckSource makes the checks that concern the source alone. A guest installs nothing there, and needs fewer.
 func CheckSource(ctx context.Context, settings config.Config, db, primary pg.DB, fresh, guest bool) (Report, error) {
-	settings.ExcludeSequences = []string{"*"}
 	s := &side{db: db, primary: primary}
 	defer func() { s.conn.Close() }()
 	if err := s.connect(ctx); err != nil {
@@ -26,14 +24,15 @@ func CheckSource(ctx context.Context, settings config.Config, db, primary pg.DB,
 		c.add(Obstacle, "upgrade it to 14 or later", "the source runs PostgreSQL %d", s.conn.Major)
 		return c.Report, nil
 	}
-	checks := []func(context.Context) error{c.readTables, c.walSettings, c.slots}
-	if !guest {
-		checks = append(checks, c.otherSubscribers, c.schemaChanges, c.sourcePrivileges, c.identitiesAlone)
+	if err := c.readTables(ctx); err != nil {
+		return nil, err
 	}
-	for _, check := range checks {
-		if err := check(ctx); err != nil {
-			return nil, err
-		}
+	checks := []check{(*checker).walSettings, (*checker).slots}
+	if !guest {
+		checks = append(checks, (*checker).otherSubscribers, (*checker).schemaChanges, (*checker).sourcePrivileges, (*checker).identitiesAlone)
+	}
+	if err := c.all(ctx, checks...); err != nil {
+		return nil, err
 	}
 	for i, finding := range c.Report {
 		if finding.Text == notFollowed {
@@ -45,18 +44,8 @@ func CheckSource(ctx context.Context, settings config.Config, db, primary pg.DB,
 
 // identitiesAlone is identities for a target that cannot be compared with the source.
 func (c *checker) identitiesAlone(ctx context.Context) error {
-	before := len(c.Report)
 	err := c.identities(ctx)
-	c.Report = slices.Concat(c.Report[:before], c.Report[before:].Of(Change))
-	if err != nil {
-		return err
-	}
-	needs, err := source.Needs(ctx, c.from.conn)
-	for _, t := range c.tables {
-		if t.Unlogged || slices.ContainsFunc(needs, func(n source.Need) bool { return n.ID == t.ID && n.Impossible }) {
-			c.add(Warning, "make it a logged table with a primary key", "PostgreSQL cannot publish %s, so it is not sent", t)
-		}
-	}
+	c.Report = c.Of(Change)
 	return err
 }
 

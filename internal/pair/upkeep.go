@@ -177,7 +177,7 @@ func (u *upkeep) watchTables(ctx context.Context) error {
 	if len(u.suspects) > 0 && f.Position < u.suspectedAt {
 		return nil
 	}
-	if slices.ContainsFunc(drifted, func(id uint32) bool { return slices.Contains(u.suspects, id) }) {
+	if len(common(drifted, u.suspects)) > 0 {
 		u.suspects = nil
 		u.send(e.Level)
 		return nil

@@ -125,17 +125,18 @@ func (l *link) mark(ctx context.Context) (position change.LSN, err error) {
 // checkTables covers what the stream does not show.
 func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 	f := l.follower()
-	end, err := l.from.conn.LSN(ctx, pg.WALEndSQL)
-	if err != nil {
-		return "", err
-	}
-	if f.Position > end && !l.from.Standby || f.System != l.from.System {
+	var end change.LSN
+	var members []store.Member
+	err := l.together(ctx, func(ctx context.Context) (err error) {
+		end, err = l.from.conn.LSN(ctx, pg.WALEndSQL)
+		return err
+	}, func(ctx context.Context) (err error) {
+		members, err = l.members(ctx)
+		return err
+	}, l.checkSeal)
+	if end != 0 && f.Position > end && !l.from.Standby || f.System != l.from.System {
 		return "the target's position is not in this source's history", nil
 	}
-	if err := l.checkSeal(ctx); err != nil {
-		return "", err
-	}
-	members, err := l.members(ctx)
 	if err != nil {
 		return "", err
 	}
@@ -148,7 +149,7 @@ func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 		return "the schema is changing", ignoreDDL(err)
 	}
 	if w.looked { // what drifts later came after the call
-		drifted = slices.DeleteFunc(drifted, func(id uint32) bool { return !slices.Contains(w.drifted, id) })
+		drifted = common(drifted, w.drifted)
 	}
 	w.drifted, w.looked = drifted, true
 	switch {
@@ -159,6 +160,12 @@ func (w *waiter) checkTables(ctx context.Context, l *link) (string, error) {
 			l.to.conn.Run(ctx, "UPDATE lockstep.follower SET requested = $2::text::pg_lsn WHERE pipeline = $1 AND requested < $2::text::pg_lsn", l.id(), w.marker.String())
 	}
 	return l.unopened(ctx, members)
+}
+
+// common returns the IDs that are in both lists.
+func common(these, those []uint32) []uint32 {
+	those = slices.Sorted(slices.Values(those))
+	return slices.DeleteFunc(slices.Clone(these), func(id uint32) bool { _, found := slices.BinarySearch(those, id); return !found })
 }
 
 // caughtUp lets a `run` that is up do the catching up, so that a command need not take the pipeline for long.

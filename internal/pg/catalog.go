@@ -3,6 +3,7 @@ package pg
 import (
 	"context"
 	_ "embed"
+	"slices"
 
 	"lockstep/internal/change"
 )
@@ -45,6 +46,9 @@ func (c *Conn) Tables(ctx context.Context, publication string, ids ...uint32) ([
 
 // Namesakes returns, by name, the shapes of this database's tables that are named like these.
 func (c *Conn) Namesakes(ctx context.Context, tables []*change.Table) (map[change.Name]*change.Table, error) {
+	if len(tables) == 0 {
+		return nil, nil
+	}
 	found, err := c.tables(ctx, "", " AND c.oid = ANY (ARRAY(SELECT to_regclass(unnest($1::text[]))::oid))", QuotedNames(tables))
 	return ByName(found), err
 }
@@ -111,9 +115,11 @@ const WALEndSQL = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() E
 // Allowed reports whether this user may run a statement, by trying it and rolling back. Managed services grant
 // abilities that the catalog does not show.
 func (c *Conn) Allowed(ctx context.Context, sql string) (bool, error) {
-	err := c.Run(ctx, "BEGIN; SET LOCAL lock_timeout = '1s'; "+sql)
-	if undo := c.Run(ctx, "ROLLBACK"); undo != nil {
-		return false, undo
+	err := c.Run(ctx, "BEGIN; SET LOCAL lock_timeout = '1s'; "+sql+"; ROLLBACK")
+	if c.InTransaction() {
+		if undo := c.Run(ctx, "ROLLBACK"); undo != nil {
+			return false, undo
+		}
 	}
 	if Is(err, InsufficientPrivilege, "25006") { // or a standby
 		return false, nil
@@ -124,21 +130,30 @@ func (c *Conn) Allowed(ctx context.Context, sql string) (bool, error) {
 // Occupied returns those of the tables whose namesakes in this database have rows. Those that are members of a pipeline
 // are read as their owners.
 func (c *Conn) Occupied(ctx context.Context, tables []*change.Table, members bool) (map[uint32]bool, error) {
+	if len(tables) == 0 {
+		return nil, nil
+	}
 	sized, err := Values[int](ctx, c, `SELECT n - 1 FROM unnest($1::text[]) WITH ORDINALITY AS t(name, n), pg_class c
 		WHERE c.oid = to_regclass(name) AND CASE WHEN relkind = 'r' THEN pg_relation_size(c.oid) > 0 END`, QuotedNames(tables))
 	occupied := map[uint32]bool{}
-	for _, i := range sized {
-		query := "SELECT FROM ONLY " + tables[i].Quoted() + " LIMIT 1"
-		var rows int64
-		if members {
-			rows, err = c.AsOwner(ctx, tables[i].FullName(), query)
-		} else {
-			rows, err = Value[int64](ctx, c, "SELECT count(*) FROM ("+query+") one")
+	steps := make([]Step, len(sized))
+	for n, i := range sized {
+		steps[n] = func(ctx context.Context) (err error) {
+			query := "SELECT FROM ONLY " + tables[i].Quoted() + " LIMIT 1"
+			var rows int64
+			if members {
+				rows, err = c.AsOwner(ctx, tables[i].FullName(), query)
+			} else {
+				rows, err = Value[int64](ctx, c, "SELECT count(*) FROM ("+query+") one")
+			}
+			occupied[tables[i].ID] = rows > 0
+			return err
 		}
-		if err != nil {
+	}
+	for some := range slices.Chunk(steps, 100) {
+		if err := c.Together(ctx, some...); err != nil {
 			return nil, err
 		}
-		occupied[tables[i].ID] = rows > 0
 	}
 	return occupied, err
 }

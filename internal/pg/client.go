@@ -30,7 +30,7 @@ func (c *Conn) Environment() []string {
 		host, port = filepath.Dir(c.address), strings.TrimPrefix(filepath.Ext(c.address), ".")
 	}
 	env := append(os.Environ(), "PGHOST="+host, "PGPORT="+port, "PGUSER="+config.User,
-		"PGDATABASE="+databaseOf(config), "PGPASSWORD="+config.Password, "PGAPPNAME="+config.RuntimeParams["application_name"],
+		"PGDATABASE="+databaseOf(config), "PGPASSWORD="+config.Password, "PGAPPNAME="+c.DB.settings["application_name"],
 		"PGTARGETSESSIONATTRS=any", fmt.Sprintf("PGCONNECT_TIMEOUT=%d", int(connectTimeout.Seconds())))
 	for option, value := range options(c.DB.url) {
 		if variable := libpqVariables[option]; variable != "" {

@@ -3,6 +3,7 @@ package pg
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -68,12 +70,14 @@ type DB struct {
 	url      string
 	settings Settings
 	writable bool
+	server   *server
+	several  bool   // the URL has several hosts
 	only     string // the address of one of the URL's hosts, if no other will do
 }
 
 // Parse checks a URL or a libpq key=value string. Its errors never quote the text, which may hold a password.
 func Parse(role, url string) (DB, error) {
-	db := DB{Role: role, url: strings.TrimSpace(url), settings: pinned}
+	db := DB{Role: role, url: strings.TrimSpace(url), settings: pinned, server: &server{}}
 	if scheme, _, found := strings.Cut(db.url, "://"); found && !strings.ContainsAny(scheme, "= @") &&
 		scheme != "postgres" && scheme != "postgresql" {
 		return DB{}, fmt.Errorf("the %s URL starts with %s://, but it must start with postgres://", role, scheme)
@@ -85,7 +89,7 @@ func Parse(role, url string) (DB, error) {
 	if strings.Contains(config.Host, "@") || strings.Contains(config.Database, "@") && config.Password == "" {
 		return DB{}, fmt.Errorf("the %s URL is ambiguous: write @ as %%40 and / as %%2F in a password", role)
 	}
-	db.User = config.User
+	db.User, db.several = config.User, len(addresses(config)) > 1
 	db.Label = net.JoinHostPort(config.Host, strconv.Itoa(int(config.Port))) + "/" + databaseOf(config)
 	return db, nil
 }
@@ -98,8 +102,7 @@ func (db DB) config() (*pgx.ConnConfig, error) {
 		if errors.As(err, &file) {
 			return nil, fmt.Errorf("the %s URL names a file that cannot be read: %w", db.Role, file)
 		}
-		return nil, fmt.Errorf("the %s is neither a valid URL (postgres://user:password@host:5432/database, with "+
-			"characters such as @ / # %% in the password percent-encoded) nor a valid key=value string", db.Role)
+		return nil, db.invalid(err)
 	}
 	if config.ConnectTimeout == 0 {
 		config.ConnectTimeout = connectTimeout
@@ -109,7 +112,6 @@ func (db DB) config() (*pgx.ConnConfig, error) {
 	} else if len(addresses(config)) > 1 && (db.writable || config.ValidateConnect == nil) {
 		config.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsPrimary
 	}
-	maps.Copy(config.RuntimeParams, db.settings)
 	return config, nil
 }
 
@@ -168,13 +170,42 @@ type Conn struct {
 
 	admitted map[string]bool // by role; see admit
 	planning bool            // the table that is being read has code which planning a query would run
-	used     map[string]bool // by SQL; see unprepared
+	uses     map[string]int  // by SQL; see unprepared
+	party    *party          // set during a Together
 	socket   *socket
 	address  string // which of the URL's hosts answered
 }
 
+// Major returns the version that the server had when it last answered, or zero.
+func (db DB) Major() int { return int(db.server.major.Load()) }
+
+// Same reports whether two DBs are sure to lead to one server.
+func (db DB) Same(other DB) bool { return db.url == other.url && !db.several }
+
 // Connect opens a connection that notices by itself when the server has stopped hearing it.
 func (db DB) Connect(ctx context.Context) (*Conn, error) {
+	if spare := db.takeSpare(); spare != nil {
+		spare.claim <- db
+		if conn, err := spare.await(ctx); err == nil || Code(err) != "" && !Is(err, UndefinedObject) {
+			return conn, err
+		}
+	}
+	started := time.Now()
+	reached := sync.OnceValues(func() (DB, error) {
+		if !db.several { // or else the host could depend on who asks
+			db.noteDistance(time.Since(started))
+		}
+		return db, nil
+	})
+	conn, err := db.dial(ctx, reached)
+	if Is(err, UndefinedObject) && db.server.major.Swap(0) >= 17 { // an older server has taken its place
+		return db.dial(ctx, reached)
+	}
+	return conn, err
+}
+
+// dial asks claimant whose connection it is only once the server has been reached.
+func (db DB) dial(ctx context.Context, claimant func() (DB, error)) (*Conn, error) {
 	config, err := db.config()
 	if err != nil {
 		return nil, err
@@ -192,8 +223,24 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 			return nil, err
 		}
 		if connecting {
-			socket, address = newSocket(raw, db.settings["replication"] != ""), next
+			socket, address = newSocket(raw, false), next
 			return socket, nil
+		}
+		return raw, nil
+	}
+	var untimed bool
+	config.AfterNetConnect = func(ctx context.Context, config *pgconn.Config, raw net.Conn) (net.Conn, error) {
+		if secure, ok := raw.(*tls.Conn); ok {
+			_ = secure.HandshakeContext(ctx) // a failure shows again at the first write
+		}
+		owner, err := claimant()
+		if err != nil {
+			return raw, err
+		}
+		db, socket.ignoreWrites = owner, owner.settings["replication"] != ""
+		maps.Copy(config.RuntimeParams, db.settings)
+		if untimed = db.Major() >= 17 && !db.several; untimed { // older servers would refuse the name at start-up
+			config.RuntimeParams["transaction_timeout"] = "0"
 		}
 		return raw, nil
 	}
@@ -205,7 +252,8 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 	go socket.watch(db)
 	conn := &Conn{Conn: raw, DB: db, socket: socket, address: address}
 	_, _ = fmt.Sscanf(raw.PgConn().ParameterStatus("server_version"), "%d", &conn.Major)
-	if conn.Major >= 17 { // older servers would refuse the name at start-up
+	db.server.major.Store(int32(conn.Major))
+	if conn.Major >= 17 && !untimed {
 		if err := conn.Run(ctx, "SET transaction_timeout = 0"); err != nil {
 			conn.Close()
 			return nil, err

@@ -91,6 +91,24 @@ func Explain(err error) string {
 	return strings.Join(parts, "; ")
 }
 
+// invalid says what pgx found wrong with the URL, in words of our own, since pgx's may quote a password.
+func (db DB) invalid(err error) error {
+	for _, known := range [][2]string{
+		{"sslmode is invalid", "sslmode must be disable, allow, prefer, require, verify-ca or verify-full"},
+		{`"sslcert" and "sslkey"`, "sslcert and sslkey must be given together"},
+		{"unable to add CA", "sslrootcert must name a file of PEM certificates"},
+		{"failed to read service", "service must name an entry of ~/.pg_service.conf or PGSERVICEFILE"},
+		{"invalid connect_timeout", "connect_timeout must be a number of seconds"},
+		{"unknown target_session_attrs", "target_session_attrs must be any, read-write, read-only, primary, standby or prefer-standby"},
+	} {
+		if strings.Contains(err.Error(), known[0]) {
+			return fmt.Errorf("in the %s URL or the PG* variables, %s", db.Role, known[1])
+		}
+	}
+	return fmt.Errorf("the %s is neither a valid URL (postgres://user:password@host:5432/database, with "+
+		"characters such as @ / # %% in the password percent-encoded) nor a valid key=value string", db.Role)
+}
+
 // ConnectError is a failure to connect.
 type ConnectError struct {
 	DB  DB
@@ -126,6 +144,12 @@ func (e *ConnectError) Error() string {
 		remedy = "check the user, the password (in the URL, PGPASSWORD or ~/.pgpass) and pg_hba.conf"
 	case Is(e.Err, UnknownDatabase):
 		remedy = "correct the name, or create it with CREATE DATABASE"
+	case Is(e.Err, UndefinedObject):
+		remedy = "correct that option in the URL or in PGOPTIONS"
+	case strings.Contains(cause, "server refused TLS"):
+		remedy = "set ssl = on in the server, or choose another sslmode"
+	case strings.Contains(cause, "x509:"):
+		remedy = "give the server's certificate authority as sslrootcert, and the host as its certificate names it"
 	}
 	if remedy != "" {
 		cause += "; " + remedy

@@ -2,6 +2,8 @@ package pg
 
 import (
 	"context"
+	"database/sql/driver"
+	"encoding/json"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -30,45 +32,88 @@ func ColumnList(columns []change.Column) string {
 	return strings.Join(names, ", ")
 }
 
-const maxUsed = 512 // as many as pgx keeps prepared
+// JSON is an argument that goes as JSON.
+type JSON struct{ Of any }
 
-// unprepared spares a statement's first use the round trip that prepares it, since most are used only once. Its
-// arguments then go as text, so they have to be plain.
-func (c *Conn) unprepared(sql string, args []any) []any {
+// Value implements driver.Valuer.
+func (j JSON) Value() (driver.Value, error) {
+	text, err := json.Marshal(j.Of)
+	return string(text), err
+}
+
+// plain reports whether arguments can go as text, without asking the server for their types.
+func plain(args []any) bool {
 	for _, arg := range args {
 		switch arg.(type) {
-		case string, []string, bool, int, int32, int64:
+		case nil, string, []string, bool, int, int32, int64, []int64, uint32, []uint32, time.Time, JSON:
 		default:
-			return args
+			return false
 		}
 	}
-	if c.used[sql] {
+	return true
+}
+
+const (
+	prepareAfter = 8   // uses
+	maxCounted   = 512 // as many as pgx keeps prepared
+)
+
+// unprepared spares a statement's first uses the round trip that prepares it, since most are used only a few times.
+func (c *Conn) unprepared(sql string, args []any) []any {
+	if c.uses[sql] >= prepareAfter || !plain(args) {
 		return args
 	}
-	if c.used == nil || len(c.used) >= maxUsed {
-		c.used = map[string]bool{}
+	if c.uses == nil || len(c.uses) >= maxCounted {
+		c.uses = map[string]int{}
 	}
-	c.used[sql] = true
+	c.uses[sql]++
 	return append([]any{pgx.QueryExecModeExec}, args...)
 }
 
-// Query is pgx's, in fewer round trips.
-func (c *Conn) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
-	return c.Conn.Query(ctx, sql, c.unprepared(sql, args)...)
-}
-
-// QueryRow is pgx's, in fewer round trips.
-func (c *Conn) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
-	return c.Conn.QueryRow(ctx, sql, c.unprepared(sql, args)...)
-}
-
-// Run executes SQL for its effect. Without arguments it may hold several statements.
-func (c *Conn) Run(ctx context.Context, sql string, args ...any) error {
-	if len(args) > 0 {
-		args = c.unprepared(sql, args)
+// ask runs a query, with those of other steps if it can. read has to close the rows.
+func (c *Conn) ask(ctx context.Context, sql string, args []any, read func(pgx.Rows) error) error {
+	if c.party == nil || !plain(args) {
+		rows, _ := c.Query(ctx, sql, c.unprepared(sql, args)...) // an error shows in rows
+		return read(rows)
 	}
-	_, err := c.Exec(ctx, sql, args...)
-	return err
+	q := &query{conn: c, sql: sql, args: args, read: read}
+	c.party.ask(ctx, []*query{q})
+	return q.err
+}
+
+// QueryRow is pgx's, in fewer round trips. The query runs when the row is scanned.
+func (c *Conn) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return row(func(into ...any) error {
+		return c.ask(ctx, sql, args, func(rows pgx.Rows) error {
+			_, err := pgx.CollectOneRow(rows, func(r pgx.CollectableRow) (bool, error) { return true, r.Scan(into...) })
+			return err
+		})
+	})
+}
+
+type row func(into ...any) error
+
+func (r row) Scan(into ...any) error { return r(into...) }
+
+// Run executes SQL for its effect. Without arguments it is a script, and may hold several statements.
+func (c *Conn) Run(ctx context.Context, sql string, args ...any) error {
+	if len(args) == 0 {
+		_, err := c.Exec(ctx, sql)
+		return err
+	}
+	return c.Running(sql, args...)(ctx)
+}
+
+// Running returns a step that executes one statement.
+func (c *Conn) Running(sql string, args ...any) Step {
+	return func(ctx context.Context) error {
+		return c.ask(ctx, sql, args, func(rows pgx.Rows) error { rows.Close(); return rows.Err() })
+	}
+}
+
+// Into returns a step that stores the one value that a query selects.
+func Into[T any](value *T, c *Conn, sql string, args ...any) Step {
+	return func(ctx context.Context) error { return c.QueryRow(ctx, sql, args...).Scan(value) }
 }
 
 // Value returns the one value that a query selects.
@@ -79,14 +124,20 @@ func Value[T any](ctx context.Context, c *Conn, sql string, args ...any) (value 
 
 // Values returns the one column that a query selects.
 func Values[T any](ctx context.Context, c *Conn, sql string, args ...any) ([]T, error) {
-	rows, _ := c.Query(ctx, sql, args...) // an error shows in rows
-	return pgx.CollectRows(rows, pgx.RowTo[T])
+	return collect(ctx, c, sql, args, pgx.RowTo[T])
 }
 
 // Rows returns a query's rows as structs whose fields are in the order of its columns.
 func Rows[T any](ctx context.Context, c *Conn, sql string, args ...any) ([]T, error) {
-	rows, _ := c.Query(ctx, sql, args...) // an error shows in rows
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[T])
+	return collect(ctx, c, sql, args, pgx.RowToStructByPos[T])
+}
+
+func collect[T any](ctx context.Context, c *Conn, sql string, args []any, each pgx.RowToFunc[T]) (all []T, err error) {
+	err = c.ask(ctx, sql, args, func(rows pgx.Rows) (err error) {
+		all, err = pgx.CollectRows(rows, each)
+		return err
+	})
+	return all, err
 }
 
 // LSN returns the one position that a query selects, or zero for NULL.
@@ -103,6 +154,7 @@ func (c *Conn) InTransaction() bool { return c.PgConn().TxStatus() != 'I' }
 
 // Atomically runs work so that it takes effect whole or not at all: in a transaction, or in a savepoint if one is open.
 func (c *Conn) Atomically(ctx context.Context, work func() error) error {
+	defer c.alone()()
 	begin, commit, undo := c.transactionSQL()
 	if err := c.Run(ctx, begin); err != nil {
 		return err

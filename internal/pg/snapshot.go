@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -61,14 +62,12 @@ func (db DB) Hold(ctx context.Context, from string) (holder *Conn, name string, 
 	if from != "" {
 		sql += "; SET TRANSACTION SNAPSHOT " + Literal(from)
 	}
-	if err = holder.Run(ctx, sql); err == nil {
-		name, err = Value[string](ctx, holder, "SELECT pg_export_snapshot()")
-	}
+	results, err := holder.PgConn().Exec(ctx, sql+"; SELECT pg_export_snapshot()").ReadAll()
 	if err != nil {
 		holder.Close()
 		return nil, "", err
 	}
-	return holder, name, nil
+	return holder, string(results[len(results)-1].Rows[0][0]), nil
 }
 
 // Export takes a snapshot of the database as it is now.
@@ -160,21 +159,7 @@ func (s *Snapshot) take(ctx context.Context) (*Conn, error) {
 }
 
 func (s *Snapshot) begin(ctx context.Context, conn *Conn, table *change.Table) error {
-	sql := "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT " + Literal(s.Name)
-	if table != nil {
-		table = table.Source()
-		sql += fmt.Sprintf("; LOCK ONLY %s IN ACCESS SHARE MODE; SELECT pg_relation_filenode(%s)", table.Quoted(), Literal(table.Quoted()))
-	}
-	results, err := conn.PgConn().Exec(ctx, sql).ReadAll()
-	same := true
-	if err == nil && table != nil {
-		var now *pgconn.StatementDescription // described but never planned; see Planned
-		now, err = conn.PgConn().Prepare(ctx, "", "SELECT "+ColumnList(table.Columns)+" FROM ONLY "+table.Quoted(), nil)
-		same = err == nil && string(results[3].Rows[0][0]) == strconv.FormatUint(uint64(table.File), 10) &&
-			slices.EqualFunc(now.Fields, table.Columns, func(f pgconn.FieldDescription, c change.Column) bool {
-				return f.TableAttributeNumber == uint16(c.Number)
-			})
-	}
+	same, err := s.enter(ctx, conn, table)
 	switch {
 	case Is(err, InvalidParameter, UndefinedObject, NotInPrerequisite):
 		return fmt.Errorf("the snapshot on the %s has ended: %w", s.DB.Role, ErrRetry)
@@ -183,6 +168,39 @@ func (s *Snapshot) begin(ctx context.Context, conn *Conn, table *change.Table) e
 	default:
 		return err
 	}
+}
+
+// enter opens the transaction, locks the table if there is one and reports whether it is the same, in one round trip.
+func (s *Snapshot) enter(ctx context.Context, conn *Conn, table *change.Table) (same bool, err error) {
+	statements := []string{"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY", "SET TRANSACTION SNAPSHOT " + Literal(s.Name)}
+	if table == nil {
+		return true, conn.Run(ctx, strings.Join(statements, "; "))
+	}
+	table = table.Source()
+	statements = append(statements, "LOCK ONLY "+table.Quoted()+" IN ACCESS SHARE MODE", "SELECT pg_relation_filenode("+Literal(table.Quoted())+")")
+	pipeline := conn.PgConn().StartPipeline(ctx)
+	defer pipeline.Close()
+	for _, sql := range statements {
+		pipeline.SendQueryParams(sql, nil, nil, nil, nil)
+	}
+	pipeline.SendPrepare("", "SELECT "+ColumnList(table.Columns)+" FROM ONLY "+table.Quoted(), nil) // described but never planned; see Planned
+	var file string
+	for err = pipeline.Sync(); err == nil; {
+		var result any
+		switch result, err = pipeline.GetResults(); result := result.(type) {
+		case *pgconn.ResultReader:
+			for result.NextRow() {
+				file = string(result.Values()[0])
+			}
+			_, err = result.Close()
+		case *pgconn.StatementDescription:
+			return file == strconv.FormatUint(uint64(table.File), 10) &&
+				slices.EqualFunc(result.Fields, table.Columns, func(f pgconn.FieldDescription, c change.Column) bool {
+					return f.TableAttributeNumber == uint16(c.Number)
+				}), nil
+		}
+	}
+	return false, err
 }
 
 // TypesMoved reports whether an enum label or a composite type has changed since the snapshot. Values are printed by

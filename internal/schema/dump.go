@@ -57,6 +57,24 @@ type Plan []*Entry
 // Dump reads a database's schema, as a snapshot sees it if one is named. Lockstep's own objects are left out, and so
 // are subscriptions, which must not run twice. major is the newest server that the pipeline has.
 func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan, error) {
+	dump, err := prepareDump(ctx, conn, snapshot, major)
+	if err != nil {
+		return nil, err
+	}
+	plan, err := dump.run(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return plan.withoutFence(ctx, conn)
+}
+
+// dump is a call of pg_dump, which has no more need of the connection that it was prepared on.
+type dump struct {
+	role, program string
+	args, env     []string
+}
+
+func prepareDump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (*dump, error) {
 	dir, err := pgbin.Find("pg_dump", major)
 	if err != nil {
 		return nil, &change.Stop{Cause: "the schema cannot be read without pg_dump", Remedy: err.Error()}
@@ -69,25 +87,26 @@ func Dump(ctx context.Context, conn *pg.Conn, snapshot string, major int) (Plan,
 	// pg_dump locks every table. Those that this user cannot read are no part of the pipeline, or check would have said.
 	unreadable, err := pg.Rows[change.Name](ctx, conn, `SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 		WHERE relkind IN ('r', 'p') AND `+pg.UsersSQL+` AND NOT (has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'))`)
-	if err != nil {
-		return nil, err
-	}
 	for _, name := range unreadable {
 		args = append(args, "--exclude-table="+name.Quoted())
 	}
+	return &dump{conn.DB.Role, filepath.Join(dir, "pg_dump"), args, dumpEnvironment(conn)}, err
+}
+
+func (d *dump) run(ctx context.Context) (Plan, error) {
 	var complaint bytes.Buffer
-	command := exec.CommandContext(ctx, filepath.Join(dir, "pg_dump"), args...)
-	command.Env, command.Stderr = dumpEnvironment(conn), &complaint
+	command := exec.CommandContext(ctx, d.program, d.args...)
+	command.Env, command.Stderr = d.env, &complaint
 	output, err := command.Output()
 	if err != nil {
-		return nil, dumpError(conn.DB.Role, strings.TrimSpace(complaint.String()), err)
+		return nil, dumpError(d.role, strings.TrimSpace(complaint.String()), err)
 	}
 	entries, err := parseArchive(output)
 	if err != nil {
 		return nil, err
 	}
 	plan := Plan(entries)
-	return plan.Without(plan.Dependents(isLocksteps)).withoutFence(ctx, conn)
+	return plan.Without(plan.Dependents(isLocksteps)), nil
 }
 
 // dumpEnvironment turns the role's timeouts off from the start. pg_dump sees to most of them itself, but only later.
@@ -107,6 +126,10 @@ func dumpEnvironment(conn *pg.Conn) []string {
 
 // dumpError sorts pg_dump's failures. Most come of a connection that ended or of DDL that ran meanwhile.
 func dumpError(role, complaint string, err error) error {
+	if strings.Contains(complaint, "max_locks_per_transaction") {
+		return &change.Stop{Cause: "pg_dump locks every table, and the " + role + " has no room for so many locks",
+			Remedy: "raise max_locks_per_transaction on the " + role + ", and restart it"}
+	}
 	if complaint == "" || strings.Contains(complaint, "permission denied") {
 		return fmt.Errorf("pg_dump of the %s: %s (%w)", role, complaint, err)
 	}
@@ -211,46 +234,4 @@ func (p Plan) For(tables []*change.Table, selection config.Selection) Plan {
 		e.Owner, e.SQL = selection.Role(e.Owner), sqltext.MapRoles(e.SQL, selection.Roles)
 	}
 	return plan
-}
-
-// RestoreIdentities undoes, in the plan, the replica identities that Lockstep gave to the database's tables.
-func (p Plan) RestoreIdentities(ctx context.Context, conn *pg.Conn) error {
-	type original struct {
-		Table, Index uint32
-		Was, Name    string
-	}
-	originals, err := pg.Rows[original](ctx, conn, `SELECT relation, coalesce(c.oid, 0), was::text, coalesce(quote_ident(relname), '')
-		FROM lockstep.identity LEFT JOIN pg_class c ON c.oid = index`)
-	if len(originals) == 0 {
-		return err
-	}
-	indexes, err := pg.Rows[struct{ Constraint, Index uint32 }](ctx, conn, `SELECT k.oid, conindid FROM pg_constraint k
-		JOIN lockstep.identity ON index = conindid AND relation = conrelid`)
-	byOID := map[uint32]*Entry{}
-	for _, e := range p.Where(func(e *Entry) bool { return e.Kind == "TABLE" || e.Kind == "INDEX" || e.Kind == "CONSTRAINT" }) {
-		byOID[e.OID] = e
-	}
-	for _, pair := range indexes {
-		byOID[pair.Index] = byOID[pair.Constraint]
-	}
-	for _, o := range originals {
-		table := byOID[o.Table]
-		if table == nil {
-			continue
-		}
-		statements, _ := sqltext.Split(table.SQL, false)
-		table.SQL = ""
-		for _, s := range statements {
-			at := s.Find("replica", "identity", "full")
-			switch {
-			case at < 0:
-				table.SQL += s.String() + ";\n"
-			case o.Was == "n":
-				table.SQL += s.Until(at+2).String() + " NOTHING;\n"
-			case byOID[o.Index] != nil:
-				byOID[o.Index].SQL += s.Until(at+2).String() + " USING INDEX " + o.Name + ";\n"
-			}
-		}
-	}
-	return err
 }

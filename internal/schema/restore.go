@@ -76,7 +76,7 @@ func (e *Entry) optional() bool {
 
 // Create makes one object, whole or not at all.
 func (e *Entry) Create(ctx context.Context, conn *pg.Conn) error {
-	return conn.Run(ctx, e.script(conn.Config().User))
+	return conn.Run(ctx, e.script(conn.DB.User))
 }
 
 // Explain turns the error from Create into one that says what to do. It returns nil if the object can be done without.
@@ -98,11 +98,7 @@ func (e *Entry) Explain(err error) error {
 // Create makes the objects in order, many to a transaction. If one fails, failed decides: it returns nil to go on.
 func (p Plan) Create(ctx context.Context, conn *pg.Conn, failed func(*Entry, error) error) error {
 	for group := range slices.Chunk(p, perTransaction) {
-		var script strings.Builder
-		for _, e := range group {
-			script.WriteString(e.script(conn.Config().User))
-		}
-		if conn.Run(ctx, script.String()) == nil {
+		if len(group) > 1 && group.createAll(ctx, conn) == nil {
 			continue
 		}
 		for _, e := range group { // one at a time, to find which
@@ -114,6 +110,64 @@ func (p Plan) Create(ctx context.Context, conn *pg.Conn, failed func(*Entry, err
 		}
 	}
 	return nil
+}
+
+// createAll makes the objects in one transaction.
+func (p Plan) createAll(ctx context.Context, conn *pg.Conn) error {
+	var script strings.Builder
+	for _, e := range p {
+		script.WriteString(e.script(conn.DB.User))
+	}
+	return conn.Run(ctx, script.String())
+}
+
+// CreateInParallel is Create, but shares long runs of tables out among more connections. Few tables need another, so it
+// does not look: what fails is tried again afterwards, in order.
+func (p Plan) CreateInParallel(ctx context.Context, conn *pg.Conn, workers int, failed func(*Entry, error) error) error {
+	var ordered Plan // what has yet to be made, before the run that is being looked at
+	for len(p) > 0 {
+		groups, rest := p.tableGroups()
+		if len(groups) < 2 {
+			next := max(len(p)-len(rest), 1)
+			ordered, p = append(ordered, p[:next]...), p[next:]
+			continue
+		}
+		if err := ordered.Create(ctx, conn, failed); err != nil {
+			return err
+		}
+		tasks := make([]pg.Task, len(groups))
+		for i := range groups {
+			tasks[i] = func(ctx context.Context, conn *pg.Conn) error {
+				if groups[i].createAll(ctx, conn) == nil {
+					groups[i] = nil
+				} else if conn.IsClosed() { // so nothing says whether it committed
+					return fmt.Errorf("lost a connection to the target: %w", pg.ErrRetry)
+				}
+				return nil
+			}
+		}
+		if err := conn.DB.Parallel(ctx, workers, tasks); err != nil {
+			return err
+		}
+		ordered, p = slices.Concat(groups...), rest
+	}
+	return ordered.Create(ctx, conn, failed)
+}
+
+// tableGroups splits the tables that the plan starts with, each with what follows it, into transactions.
+func (p Plan) tableGroups() (groups []Plan, rest Plan) {
+	for i, e := range p {
+		switch e.Kind {
+		case "TABLE", "SEQUENCE", "SEQUENCE OWNED BY", "COMMENT":
+		default:
+			return groups, p[i:]
+		}
+		if last := len(groups) - 1; last < 0 || len(groups[last]) >= perTransaction && e.Kind == "TABLE" || len(groups[last]) >= 2*perTransaction {
+			groups = append(groups, nil)
+		}
+		groups[len(groups)-1] = append(groups[len(groups)-1], e)
+	}
+	return groups, nil
 }
 
 // Remove drops the objects that are there, last first.

@@ -48,26 +48,33 @@ const rolesSQL = `WITH RECURSIVE used(id) AS (
 	FROM related JOIN pg_roles ON oid = id WHERE NOT rolname ^@ 'pg_' ORDER BY 1`
 
 // MissingRoles returns the roles that the target lacks, of those named or, for nil, of all that the database needs.
-func MissingRoles(ctx context.Context, source, target *pg.Conn, selection config.Selection, names []string) ([]Role, error) {
-	roles, err := pg.Rows[Role](ctx, source, rolesSQL, names)
-	if err != nil {
-		return nil, err
+func MissingRoles(ctx context.Context, source, target *pg.Conn, selection config.Selection, names []string) (roles []Role, err error) {
+	var present map[string]bool
+	var readable bool
+	err = pg.Together(ctx, []*pg.Conn{source, target},
+		func(ctx context.Context) (err error) {
+			roles, err = pg.Rows[Role](ctx, source, rolesSQL, names)
+			return err
+		},
+		pg.Into(&readable, source, "SELECT has_table_privilege('pg_authid', 'SELECT')"),
+		pg.Into(&present, target, "SELECT json_object_agg(rolname, true) FROM pg_roles"))
+	roles = slices.DeleteFunc(roles, func(r Role) bool { return present[selection.Role(r.Name)] })
+	if err != nil || !readable {
+		return roles, err
 	}
-	present, err := pg.Values[string](ctx, target, "SELECT rolname FROM pg_roles")
-	if err != nil {
-		return nil, err
-	}
-	roles = slices.DeleteFunc(roles, func(r Role) bool { return slices.Contains(present, selection.Role(r.Name)) })
-	readable, err := pg.Value[bool](ctx, source, "SELECT has_table_privilege('pg_authid', 'SELECT')")
-	for i := 0; i < len(roles) && readable && err == nil; i++ {
+	passwords := make([]pg.Step, len(roles))
+	for i := range roles {
 		roles[i].Unreadable = false
-		roles[i].Password, err = pg.Value[*string](ctx, source, "SELECT max(rolpassword) FROM pg_authid WHERE rolname = $1", roles[i].Name)
+		passwords[i] = pg.Into(&roles[i].Password, source, "SELECT max(rolpassword) FROM pg_authid WHERE rolname = $1", roles[i].Name)
 	}
-	return roles, err
+	return roles, source.Together(ctx, passwords...)
 }
 
 // CreateRoles creates roles and their memberships, with as many of their attributes as this user may give.
 func CreateRoles(ctx context.Context, target *pg.Conn, selection config.Selection, roles []Role) error {
+	if len(roles) == 0 {
+		return nil
+	}
 	return target.Atomically(ctx, func() error {
 		for _, role := range roles {
 			if err := createRole(ctx, target, selection.Role(role.Name), role); err != nil {
@@ -190,7 +197,7 @@ func CopyDatabaseRights(ctx context.Context, source, target *pg.Conn, selection 
 	}
 	rights, err := pg.Rows[right](ctx, source, `SELECT pg_get_userbyid(grantee), privilege_type, grantee = datdba
 		FROM pg_database, aclexplode(coalesce(datacl, acldefault('d', datdba))) WHERE datname = current_database() AND grantee NOT IN (0, 10)`)
-	if err != nil {
+	if len(rights) == 0 {
 		return err
 	}
 	var database string

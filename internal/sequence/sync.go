@@ -37,7 +37,7 @@ const perQuery = 200
 
 // Read returns the chosen sequences. One that is owned by a table outside the pipeline is not chosen.
 func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, error) {
-	theirs, err := list(ctx, target, func(listed) bool { return true })
+	ours, theirs, err := listBoth(ctx, source, target)
 	if err != nil {
 		return nil, err
 	}
@@ -45,22 +45,26 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 	for _, sequence := range theirs {
 		byName[sequence.Name] = !s.outside(sequence)
 	}
-	ours, err := list(ctx, source, func(l listed) bool {
-		return s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() && !s.Selection.Hides() || byName[l.onTarget(s.Selection)])
+	ours = slices.DeleteFunc(ours, func(l listed) bool {
+		chosen := s.Selection.Sequence(l.Schema, l.Name.Name) && (s.Selection.AllTables() && !s.Selection.Hides() || byName[l.onTarget(s.Selection)])
+		return !chosen
 	})
-	if err != nil {
-		return nil, err
-	}
 	clear(byName)
 	for _, sequence := range ours {
 		byName[sequence.onTarget(s.Selection)] = true
 	}
 	theirs = slices.DeleteFunc(theirs, func(l listed) bool { return !byName[l.Name] })
-	sources, err := read(ctx, source, ours)
+	var sources, targets []Sequence
+	err = pg.Together(ctx, []*pg.Conn{source, target}, func(ctx context.Context) (err error) {
+		sources, err = read(ctx, source, ours)
+		return err
+	}, func(ctx context.Context) (err error) {
+		targets, err = read(ctx, target, theirs)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
-	targets, err := read(ctx, target, theirs)
 	namesakes := make(map[change.Name]*Sequence, len(targets))
 	for i := range targets {
 		namesakes[targets[i].Name] = &targets[i]
@@ -73,7 +77,7 @@ func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, err
 		}
 	}
 	s.measure(sources, time.Now())
-	return pairs, err
+	return pairs, nil
 }
 
 // Newcomers reports whether Read has come across a new sequence that the target lacks, since this was last asked.
@@ -85,7 +89,7 @@ func (s *Syncer) Newcomers() bool {
 
 // Lacking returns the chosen sequences that belong to no table and that the target lacks.
 func Lacking(ctx context.Context, source, target *pg.Conn, selection config.Selection) ([]change.Name, error) {
-	theirs, err := list(ctx, target, func(listed) bool { return true })
+	ours, theirs, err := listBoth(ctx, source, target)
 	if err != nil {
 		return nil, err
 	}
@@ -93,14 +97,13 @@ func Lacking(ctx context.Context, source, target *pg.Conn, selection config.Sele
 	for _, l := range theirs {
 		present[l.Name] = true
 	}
-	ours, err := list(ctx, source, func(l listed) bool {
-		return !present[l.onTarget(selection)] && l.Table == nil && selection.Sequence(l.Schema, l.Name.Name)
-	})
-	names := make([]change.Name, len(ours))
-	for i, l := range ours {
-		names[i] = l.onTarget(selection)
+	var names []change.Name
+	for _, l := range ours {
+		if name := l.onTarget(selection); !present[name] && l.Table == nil && selection.Sequence(l.Schema, l.Name.Name) {
+			names = append(names, name)
+		}
 	}
-	return names, err
+	return names, nil
 }
 
 // outside reports whether a sequence of the target's is its own, because it serves only a table that is left out.
@@ -123,8 +126,19 @@ func (l listed) onTarget(selection config.Selection) change.Name {
 	return selection.TableName(l.Name)
 }
 
-func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]listed, error) {
-	all, err := pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
+func listBoth(ctx context.Context, source, target *pg.Conn) (ours, theirs []listed, err error) {
+	err = pg.Together(ctx, []*pg.Conn{source, target}, func(ctx context.Context) (err error) {
+		ours, err = list(ctx, source)
+		return err
+	}, func(ctx context.Context) (err error) {
+		theirs, err = list(ctx, target)
+		return err
+	})
+	return ours, theirs, err
+}
+
+func list(ctx context.Context, conn *pg.Conn) ([]listed, error) {
+	return pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
 			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
 			(SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_class WHERE oid = owner), (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
 				WHERE t.oid = owner AND t.relkind = 'r' AND NOT t.relispartition
@@ -135,7 +149,6 @@ func list(ctx context.Context, conn *pg.Conn, chosen func(listed) bool) ([]liste
 		LEFT JOIN LATERAL (SELECT refobjid FROM pg_depend
 			WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i') LIMIT 1) AS owners(owner) ON true
 		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`)
-	return slices.DeleteFunc(all, func(l listed) bool { return !chosen(l) }), err
 }
 
 // impatient keeps a statement that locks many sequences from deadlocking with a migration.
@@ -143,6 +156,9 @@ const impatient = "SET LOCAL lock_timeout = '100ms';"
 
 // read selects from each sequence, because pg_sequences shows NULL both for one that is unused and one that is hidden.
 func read(ctx context.Context, conn *pg.Conn, all []listed) ([]Sequence, error) {
+	if len(all) == 0 {
+		return nil, nil
+	}
 	var sequences []Sequence
 	for some := range slices.Chunk(all, perQuery) {
 		var script strings.Builder

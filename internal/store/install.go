@@ -57,6 +57,15 @@ const installLock = "SELECT pg_advisory_xact_lock(1280004948, 0)"
 
 // Installed reports whether the database has the schema, in a form that this program can trust and read.
 func Installed(ctx context.Context, conn *pg.Conn) (bool, error) {
+	if trusted, err := trusted(ctx, conn); !trusted {
+		return false, err
+	}
+	err := checkFormat(ctx, conn)
+	return err == nil, err
+}
+
+// trusted reports whether the database has the schema, with an owner whose tables may be read.
+func trusted(ctx context.Context, conn *pg.Conn) (bool, error) {
 	type schema struct {
 		Owner           string
 		Ours, HasFormat bool
@@ -76,20 +85,26 @@ func Installed(ctx context.Context, conn *pg.Conn) (bool, error) {
 	if !found[0].Ours {
 		return false, &change.Stop{Cause: where + " belongs to the role " + found[0].Owner, Remedy: "connect as that role"}
 	}
+	return true, nil
+}
+
+func checkFormat(ctx context.Context, conn *pg.Conn) error {
 	version, err := pg.Value[int](ctx, conn, "SELECT max(version) FROM lockstep.format")
 	if err == nil && version != Format {
-		err = &change.Stop{Cause: fmt.Sprintf("%s has format %d, and this Lockstep reads format %d", where, version, Format),
+		return &change.Stop{Cause: fmt.Sprintf("the schema lockstep on the %s has format %d, and this Lockstep reads format %d", conn.DB.Role, version, Format),
 			Remedy: "upgrade Lockstep"}
 	}
-	return err == nil, err
+	return err
 }
 
 // install creates the schema unless it is there. The caller has a transaction open.
 func install(ctx context.Context, conn *pg.Conn) error {
-	if err := conn.Run(ctx, installLock); err != nil {
+	var installed bool
+	err := conn.Together(ctx, conn.Running(installLock), func(ctx context.Context) (err error) {
+		installed, err = Installed(ctx, conn)
 		return err
-	}
-	if installed, err := Installed(ctx, conn); installed || err != nil {
+	})
+	if installed || err != nil {
 		return err
 	}
 	functions := strings.NewReplacer("{{shape}}", pg.ShapeSQL, "{{tables}}", pg.TablesSQL, "{{need}}", NeedSQL,

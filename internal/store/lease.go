@@ -75,13 +75,11 @@ func (l *Lease) take(ctx context.Context, id string, urgent bool, waiting func()
 			return err
 		}
 	}
-	err := l.conn.Run(ctx, `SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-		WHERE application_name = $1 AND datname = current_database() AND usename = session_user`, "lockstep "+id)
-	if err != nil {
-		return err
-	}
-	l.Epoch, err = pg.Value[int64](ctx, l.conn, `WITH raised AS (UPDATE lockstep.position SET epoch = epoch + 1 WHERE pipeline = $1 RETURNING epoch)
-		SELECT coalesce(max(epoch), 0) FROM raised`, id)
+	err := l.conn.Together(ctx,
+		l.conn.Running(`SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+			WHERE application_name = $1 AND datname = current_database() AND usename = session_user`, "lockstep "+id),
+		pg.Into(&l.Epoch, l.conn, `WITH raised AS (UPDATE lockstep.position SET epoch = epoch + 1 WHERE pipeline = $1 RETURNING epoch)
+			SELECT coalesce(max(epoch), 0) FROM raised`, id))
 	if pg.Is(err, pg.UndefinedTable) { // dropped while we waited, which the caller will find
 		return nil
 	}

@@ -83,10 +83,18 @@ func (e *End) PairedWith(peer pg.Identity, label string) bool {
 func NewID() string { return strings.ToLower(rand.Text()[:10]) }
 
 // Ends returns the database's records of pipelines with this name.
-func Ends(ctx context.Context, conn *pg.Conn, name string) ([]*End, error) {
-	if installed, err := Installed(ctx, conn); !installed {
+func Ends(ctx context.Context, conn *pg.Conn, name string) (ends []*End, err error) {
+	if trusted, err := trusted(ctx, conn); !trusted {
 		return nil, err
 	}
+	err = conn.Together(ctx, func(ctx context.Context) error { return checkFormat(ctx, conn) }, func(ctx context.Context) (err error) {
+		ends, err = readEnds(ctx, conn, name)
+		return err
+	})
+	return ends, err
+}
+
+func readEnds(ctx context.Context, conn *pg.Conn, name string) ([]*End, error) {
 	return pg.Values[*End](ctx, conn, `SELECT to_jsonb(p) || jsonb_build_object('follower', (
 			SELECT to_jsonb(f) - 'own_objects' || to_jsonb(at) || jsonb_build_object(
 				'indexes', (SELECT count(*) FROM lockstep.pending_index WHERE pipeline = p.id),
@@ -102,20 +110,24 @@ func Create(ctx context.Context, conn *pg.Conn, end End) error {
 		if err := install(ctx, conn); err != nil {
 			return err
 		}
-		tag, err := conn.Exec(ctx, `INSERT INTO lockstep.pipeline (id, name, home, peer_system, peer_database, peer_label, selection, wal_budget, spool, spool_limit, conflicts)
-			SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
-				WHERE id = $1 OR NOT $3 AND (name, home, peer_system, peer_database) = ($2, $3, $4, $5))`,
-			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, end.Selection, end.WALBudget, end.Spool, end.SpoolLimit, end.Conflicts)
-		if err != nil || tag.RowsAffected() == 0 {
-			return err
-		}
+		gate := Guarded
 		if end.Home {
-			return SetGate(ctx, conn, &end, Open)
+			gate = Open
 		}
-		if err := Follow(ctx, conn, end.ID, *end.Follower); err != nil {
+		added, err := pg.Values[string](ctx, conn, `INSERT INTO lockstep.pipeline
+				(id, name, home, peer_system, peer_database, peer_label, selection, wal_budget, spool, spool_limit, conflicts, gate, keeper)
+			SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13 WHERE NOT EXISTS (SELECT FROM lockstep.pipeline
+				WHERE id = $1 OR NOT $3 AND (name, home, peer_system, peer_database) = ($2, $3, $4, $5)) RETURNING id`,
+			end.ID, end.Name, end.Home, end.PeerSystem, end.PeerDatabase, end.PeerLabel, pg.JSON{Of: end.Selection},
+			end.WALBudget, end.Spool, end.SpoolLimit, pg.JSON{Of: end.Conflicts}, string(gate), thisProcess)
+		if len(added) == 0 {
 			return err
 		}
-		return SetGate(ctx, conn, &end, Guarded)
+		steps := []pg.Step{func(ctx context.Context) error { return gateOf(end.ID).set(ctx, conn, gate, end.PeerLabel) }}
+		if !end.Home {
+			steps = append(steps, addFollower(conn, end.ID, *end.Follower, 0))
+		}
+		return conn.Together(ctx, steps...)
 	})
 }
 
@@ -128,7 +140,11 @@ func Follow(ctx context.Context, conn *pg.Conn, id string, f Follower) error {
 	if err := Forget(ctx, conn, id); err != nil {
 		return err
 	}
-	return conn.Run(ctx, `WITH at AS (INSERT INTO lockstep.position (pipeline, lsn, epoch) VALUES ($1, $2::text::pg_lsn, $3))
+	return addFollower(conn, id, f, epoch)(ctx)
+}
+
+func addFollower(conn *pg.Conn, id string, f Follower, epoch int64) pg.Step {
+	return conn.Running(`WITH at AS (INSERT INTO lockstep.position (pipeline, lsn, epoch) VALUES ($1, $2::text::pg_lsn, $3))
 		INSERT INTO lockstep.follower (pipeline, turn, copied, adopt, system, timeline, recopies, own_objects)
 		VALUES ($1, $4, $5, $6, $7, $8, $9, ARRAY(SELECT oid FROM pg_largeobject_metadata WHERE NOT ($5 OR $6)))`,
 		id, f.Position.String(), epoch, f.Turn, f.Copied, f.Adopt, f.System, f.Timeline, f.Recopies)
@@ -182,7 +198,7 @@ func SaveMembers(ctx context.Context, conn *pg.Conn, id string, members ...*Memb
 		SELECT $1, ("Table" ->> 'id')::oid, "Table", "State", "Reason", "Kept", "Bytes", "Blend"
 		FROM jsonb_to_recordset($2) AS ("Table" jsonb, "State" text, "Reason" text, "Kept" bool, "Bytes" bigint, "Blend" bool)
 		ON CONFLICT (pipeline, id) DO UPDATE SET (shape, state, reason, kept, bytes) =
-			(excluded.shape, excluded.state, excluded.reason, excluded.kept, excluded.bytes)`, id, members)
+			(excluded.shape, excluded.state, excluded.reason, excluded.kept, excluded.bytes)`, id, pg.JSON{Of: members})
 }
 
 // TablesOf returns the members' shapes.

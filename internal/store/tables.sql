@@ -118,6 +118,7 @@ CREATE TABLE lockstep.held (
   released oid,                             -- a foreign key that is back, but has yet to be validated
   PRIMARY KEY (relation, kind, name)
 );
+CREATE INDEX ON lockstep.held (released) WHERE released IS NOT NULL;
 
 -- An event trigger of the user's that fires before Lockstep's runs its commands before the one that set it off has been
 -- recorded. Their records wait here until then.

@@ -167,11 +167,18 @@ SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan A
 DECLARE
   replica boolean := current_setting('session_replication_role') = 'replica';
   firing "char"[] := CASE WHEN replica THEN '{A,R}' ELSE '{A,O}' END;
-  leaf boolean := (SELECT relkind = 'r' FROM pg_class WHERE oid = target);
-  -- What the application relies on has to go on acting for it.
-  shared boolean := EXISTS (SELECT FROM pg_trigger t WHERE tgrelid = target AND tgnargs > 0 AND lockstep.is_guard(t));
+  leaf boolean;
+  shared boolean;
   item record;
 BEGIN
+  IF replica AND NOT EXISTS (SELECT FROM pg_class WHERE oid = target AND (relhasrules OR relforcerowsecurity)) AND NOT EXISTS (
+    SELECT FROM pg_trigger t WHERE tgrelid = target AND tgenabled = ANY (firing) AND NOT lockstep.is_guard(t))
+  THEN
+    RETURN; -- as for most tables
+  END IF;
+  leaf := (SELECT relkind = 'r' FROM pg_class WHERE oid = target);
+  -- What the application relies on has to go on acting for it.
+  shared := EXISTS (SELECT FROM pg_trigger t WHERE tgrelid = target AND tgnargs > 0 AND lockstep.is_guard(t));
   FOR item IN
     SELECT 'TRIGGER' AS kind, tgname AS name, tgenabled AS was FROM pg_trigger t
     WHERE leaf AND tgrelid = target AND tgenabled = ANY (firing) AND NOT lockstep.is_guard(t) AND (NOT tgisinternal OR tgfoid >= 16384)
@@ -195,7 +202,8 @@ BEGIN
 
   -- Only a superuser may disable a foreign key's triggers, so the key itself has to go.
   FOR item IN SELECT * FROM pg_constraint WHERE NOT replica AND contype = 'f' AND conparentid = 0
-              AND (target IN (conrelid, confrelid) OR oid IN (SELECT released FROM lockstep.held)) LOOP
+              AND oid = ANY (ARRAY(SELECT objid FROM pg_depend WHERE (refclassid, refobjid, classid) = ('pg_class'::regclass, target, 'pg_constraint'::regclass)
+                                   UNION ALL SELECT released FROM lockstep.held WHERE released IS NOT NULL)) LOOP
     WITH earlier AS (DELETE FROM lockstep.held WHERE released = item.oid RETURNING valid)
     SELECT item.convalidated OR coalesce(bool_or(valid), false) INTO item.convalidated FROM earlier;
     INSERT INTO lockstep.held (relation, kind, name, referenced, restore, comment, valid)
@@ -281,7 +289,7 @@ END $$;
 
 -- Makes a table ready to follow: guarded against other writers, with nothing that would act on applied rows.
 CREATE FUNCTION lockstep.follow(pipeline_id text, member_id oid, target regclass) RETURNS void LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
   version text := lockstep.guard(pipeline_id, target, EXISTS (SELECT FROM lockstep.member WHERE pipeline = pipeline_id AND id = member_id AND shared));
 BEGIN

@@ -29,7 +29,7 @@ func (l *load) catchUpSchema(ctx context.Context) error {
 	if err := l.forgetDropped(ctx); err != nil {
 		return err
 	}
-	if err := inTurn(ctx, l.followOwners, l.noteLapses); err != nil {
+	if err := pg.InTurn(ctx, l.followOwners, l.noteLapses); err != nil {
 		return err
 	}
 	err := l.source.Read(ctx, func(source *pg.Conn) error {
@@ -157,7 +157,7 @@ func (l *load) createFor(ctx context.Context, newcomers, ours schema.Set) error 
 		return err
 	}
 	l.late = slices.Concat(second.Where(func(e *schema.Entry) bool { return ofAltered[e.Key] }), checks, l.late) // an identity needs NOT NULL first
-	return second.Without(ofAltered).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
+	return second.Without(ofAltered).Create(ctx, l.conn, (*schema.Entry).Explain)
 }
 
 // renameAltered gives tables their new names, by way of others, since they may have swapped them.
@@ -201,7 +201,7 @@ func (l *load) createSchemas(ctx context.Context, tables []*change.Table) error 
 	missing := want.Without(have.Keys()).Where(func(e *schema.Entry) bool {
 		return schemas[e.Key] || (e.Kind == "ACL" || e.Kind == "COMMENT") && slices.ContainsFunc(e.Needs, func(k schema.Key) bool { return schemas[k] })
 	})
-	return missing.Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
+	return missing.Create(ctx, l.conn, (*schema.Entry).Explain)
 }
 
 func (l *load) conform(ctx context.Context, table *change.Table) error {

@@ -59,7 +59,8 @@ SELECT CASE WHEN c.oid IS NOT NULL THEN jsonb_build_object(
 					FROM pg_opclass WHERE oid = indclass[n] AND opcmethod = 403) ORDER BY n))
 			FROM generate_series(0, indnkeyatts - 1) n) ORDER BY indisprimary DESC, indisunique DESC, indnkeyatts)
 		FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND indexprs IS NULL),
-	'runscode', CASE WHEN unusual OR relchecks > 0 OR relispartition OR (SELECT true FROM pg_statistic_ext WHERE stxrelid = c.oid LIMIT 1)
+	'runscode', CASE WHEN unusual OR relchecks > 0 OR relispartition AND EXISTS (SELECT FROM pg_partitioned_table WHERE partexprs IS NOT NULL)
+		OR (SELECT true FROM pg_statistic_ext WHERE stxrelid = c.oid LIMIT 1)
 		OR (SELECT bool_or(indexprs IS NOT NULL OR indpred IS NOT NULL) FROM pg_index WHERE indrelid = c.oid) THEN lockstep.runs_code(c.oid) END,
 	'portable', CASE WHEN unusual THEN NOT EXISTS (SELECT FROM lockstep.types(c.oid) id JOIN pg_type t ON t.oid = id
 		WHERE typsend = 0 OR typreceive = 0 OR t.oid < 10000 AND typname ~ '^(reg|oidvector|int2vector|tsquery)') ELSE true END) END

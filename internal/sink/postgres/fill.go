@@ -56,13 +56,14 @@ func (l *load) fill(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	typesMoved, err := l.source.TypesMoved(ctx)
-	if err != nil {
-		return err
+	var typesMoved bool
+	if slices.ContainsFunc(tables, (*filling).hasOwnTypes) {
+		if typesMoved, err = l.source.TypesMoved(ctx); err != nil {
+			return err
+		}
 	}
 	for _, f := range tables {
-		ownTypes := slices.ContainsFunc(f.Table.Columns, func(c change.Column) bool { return !c.BuiltIn() })
-		if errors.Is(f.err, change.ErrMoved) || typesMoved && ownTypes {
+		if errors.Is(f.err, change.ErrMoved) || typesMoved && f.hasOwnTypes() {
 			err = l.postpone(ctx, f.Member, "its schema changed while it was being read")
 		} else if f.err != nil {
 			err = &change.Stop{Table: f.Table.String(), Position: l.snapshot.Position, Cause: "cannot copy a table: " + explainCopy(f.err),
@@ -73,6 +74,10 @@ func (l *load) fill(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+func (f *filling) hasOwnTypes() bool {
+	return slices.ContainsFunc(f.Table.Columns, func(c change.Column) bool { return !c.BuiltIn() })
 }
 
 func explainCopy(err error) string {
@@ -87,18 +92,19 @@ func explainCopy(err error) string {
 func (l *load) survey(ctx context.Context) ([]*filling, error) {
 	members := slices.DeleteFunc(slices.Clone(l.loading), func(m *store.Member) bool { return m.Table.Kind != change.Ordinary || l.blends(m) })
 	shapes := shapesOf(members)
-	descriptions, err := describe(ctx, l.conn, shapes)
-	if err != nil {
-		return nil, err
-	}
-	occupied, err := l.conn.Occupied(ctx, shapes, true)
-	if err != nil {
-		return nil, err
-	}
+	var descriptions []*description
+	var occupied map[uint32]bool
 	var sizes []reconcile.Size
-	err = l.source.Read(ctx, func(conn *pg.Conn) (err error) {
-		sizes, err = reconcile.Sizes(ctx, conn, shapes)
+	err := pg.AtOnce(ctx, func(ctx context.Context) (err error) {
+		if descriptions, err = describe(ctx, l.conn, shapes); err == nil {
+			occupied, err = l.conn.Occupied(ctx, shapes, true)
+		}
 		return err
+	}, func(ctx context.Context) error {
+		return l.source.Read(ctx, func(conn *pg.Conn) (err error) {
+			sizes, err = reconcile.Sizes(ctx, conn, shapes)
+			return err
+		})
 	})
 	if err != nil {
 		return nil, err
@@ -117,11 +123,9 @@ func (l *load) survey(ctx context.Context) ([]*filling, error) {
 		}
 		tables = append(tables, f)
 	}
-	if err := l.forgetChunks(ctx, fresh); err != nil {
-		return nil, err
-	}
 	slices.SortStableFunc(tables, func(a, b *filling) int { return cmp.Compare(b.Bytes, a.Bytes) }) // the largest must not start last
-	return tables, store.SaveMembers(ctx, l.conn, l.ID, members...)
+	return tables, l.conn.Together(ctx, func(ctx context.Context) error { return l.forgetChunks(ctx, fresh) },
+		func(ctx context.Context) error { return store.SaveMembers(ctx, l.conn, l.ID, members...) })
 }
 
 // resume gives a table the chunks that an interrupted copy lacks. Until it is reconciled, a row that has moved may come

@@ -50,19 +50,25 @@ func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) error {
 // Prepare implements change.Overlapper.
 func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change.Loading, err error) {
 	l := &load{Sink: s, snapshot: snapshot, copied: s.copied, started: time.Now(), moved: map[uint32]bool{}, lapsed: map[uint32]*change.Table{}}
-	if l.source, err = s.Source.Import(ctx, snapshot.Name); err != nil {
-		return nil, err
-	}
-	if l.conn, err = s.db.Connect(ctx); err == nil && s.position == 0 { // for the rate at which WAL piles up meanwhile
-		s.asOf = l.started
-		err = s.commit(ctx, false)
-	}
+	err = pg.AtOnce(ctx, func(ctx context.Context) (err error) {
+		l.source, err = s.Source.Import(ctx, snapshot.Name)
+		return err
+	}, func(ctx context.Context) (err error) {
+		l.conn, err = s.db.Connect(ctx)
+		return err
+	}, func(ctx context.Context) error {
+		if s.position != 0 {
+			return nil
+		}
+		s.asOf = l.started // for the rate at which WAL piles up meanwhile
+		return s.commit(ctx, false)
+	})
 	schemaStep := l.catchUpSchema
 	if !l.copied {
 		schemaStep = l.copySchema
 	}
 	if err == nil {
-		err = inTurn(ctx, schemaStep, l.laterSequences)
+		err = pg.InTurn(ctx, schemaStep, l.laterSequences)
 	}
 	if err != nil {
 		l.Close()
@@ -71,17 +77,8 @@ func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change
 	return l, nil
 }
 
-func inTurn(ctx context.Context, steps ...func(context.Context) error) error {
-	for _, step := range steps {
-		if err := step(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // Fill uses nothing of the sink's that changes. Its members are its own once the sink has resumed.
-func (l *load) Fill(ctx context.Context) error { return inTurn(ctx, l.fill, l.index) }
+func (l *load) Fill(ctx context.Context) error { return pg.InTurn(ctx, l.fill, l.index) }
 
 func (l *load) Tables() (tables []*change.Table) {
 	for _, member := range l.loading {
@@ -108,7 +105,7 @@ func (l *load) Finish(ctx context.Context) error {
 	for _, member := range l.loading {
 		l.members[member.Table.ID] = member
 	}
-	err := inTurn(ctx, l.putOffKeys, l.complete, l.refresh, l.analyzeViews, l.finish)
+	err := pg.InTurn(ctx, l.putOffKeys, l.complete, l.refresh, l.analyzeViews, l.finish)
 	if err == nil && len(l.loading) > 0 {
 		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(l.started).Round(time.Millisecond))
 	}
@@ -116,7 +113,9 @@ func (l *load) Finish(ctx context.Context) error {
 }
 
 func (l *load) Close() {
-	l.source.Close()
+	if l.source != nil {
+		l.source.Close()
+	}
 	if l.conn != l.Sink.conn {
 		l.conn.Close()
 	}
@@ -144,7 +143,7 @@ func (l *load) laterSequences(ctx context.Context) error {
 		return e.Kind == "SEQUENCE" && slices.Contains(names, change.Name{Schema: e.Schema, Name: e.Name})
 	}))
 	missing := want.Without(have.Keys()).Where(func(e *schema.Entry) bool { return wanted[e.Key] })
-	return missing.Create(ctx, l.conn, func(e *schema.Entry, err error) error { return e.Explain(err) })
+	return missing.Create(ctx, l.conn, (*schema.Entry).Explain)
 }
 
 // enrol makes the snapshot's tables members, guards them, and picks out those that need rows.
@@ -173,19 +172,8 @@ func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
 		member.Table = table
 	}
 	l.countUnready()
-	// Shut out other writers first, and only then see whether there are rows that we did not write.
-	if err := store.Guard(ctx, l.conn, l.ID, strangers); err != nil {
+	if err := l.admit(ctx, strangers); err != nil {
 		return err
-	}
-	occupied, err := l.conn.Occupied(ctx, strangers, false)
-	if err != nil {
-		return err
-	}
-	for _, table := range strangers {
-		if occupied[table.ID] && !l.mayBlend(table) {
-			return &change.Stop{Table: table.String(), Cause: "the target's table already holds rows",
-				Remedy: "empty it and run again; or lockstep resync adopts it, changing the rows that differ from the source's"}
-		}
 	}
 	if err := store.SaveMembers(ctx, l.conn, l.ID, changed...); err != nil {
 		return err
@@ -193,38 +181,38 @@ func (l *load) enrol(ctx context.Context, ours func(*change.Table) bool) error {
 	if len(newcomers) > 0 && l.copied {
 		slog.Info("new tables join the pipeline", "tables", newcomers)
 	}
-	return l.follow(ctx, l.conn, changed)
+	return l.followAll(ctx, changed)
 }
 
-// index builds the indexes, in parallel.
-func (l *load) index(ctx context.Context) error {
-	if err := l.setState(ctx, store.Indexing); err != nil {
+// admit takes in tables that the target had already. It shuts out other writers first, and only then sees whether there
+// are rows that Lockstep did not write.
+func (l *load) admit(ctx context.Context, strangers []*change.Table) error {
+	if len(strangers) == 0 {
+		return nil
+	}
+	if err := store.Guard(ctx, l.conn, l.ID, strangers); err != nil {
 		return err
 	}
-	isIndex := func(e *schema.Entry) bool { return e.Kind == "INDEX" || e.Kind == "CONSTRAINT" }
-	lateViews := l.late.Dependents(func(e *schema.Entry) bool { return !isIndex(e) })
-	indexes := l.late.Where(isIndex).Without(lateViews)
-	var tasks []pg.Task
-	for _, e := range indexes {
-		tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return e.Explain(e.Create(ctx, conn)) })
-	}
-	if len(indexes) > 0 {
-		slog.Info("building indexes", "indexes", len(indexes))
-	}
-	builder, err := l.builder(ctx)
-	if err == nil {
-		err = builder.Parallel(ctx, l.Workers, tasks)
-	}
-	if err != nil {
-		return err
-	}
-	tasks = nil
-	for _, m := range l.loading { // a partitioned table's ANALYZE takes in its partitions
-		if m.Table.Kind != change.Materialized && (len(m.Table.Ancestors) == 0 || l.copied) {
-			tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return conn.Run(ctx, "ANALYZE "+m.Table.Quoted()) })
+	occupied, err := l.conn.Occupied(ctx, strangers, false)
+	for _, table := range strangers {
+		if occupied[table.ID] && !l.mayBlend(table) {
+			return &change.Stop{Table: table.String(), Cause: "the target's table already holds rows",
+				Remedy: "empty it and run again; or lockstep resync adopts it, changing the rows that differ from the source's"}
 		}
 	}
-	l.built = indexes.Keys()
+	return err
+}
+
+// followAll is follow, over several connections for very many tables. Holding a foreign key locks both of its tables,
+// so where that is needed it keeps to one.
+func (l *load) followAll(ctx context.Context, members []*store.Member) error {
+	if len(members) <= followAtOnce || !l.replica {
+		return l.follow(ctx, l.conn, members)
+	}
+	var tasks []pg.Task
+	for some := range slices.Chunk(members, followAtOnce) {
+		tasks = append(tasks, func(ctx context.Context, conn *pg.Conn) error { return l.follow(ctx, conn, some) })
+	}
 	return l.db.Parallel(ctx, l.Workers, tasks)
 }
 
@@ -239,13 +227,7 @@ func (l *load) complete(ctx context.Context) error {
 	if len(l.late) == 0 {
 		return nil
 	}
-	return l.follow(ctx, l.conn, l.loading)
-}
-
-// builder returns a DB with enough memory to sort an index in few passes.
-func (l *load) builder(ctx context.Context) (pg.DB, error) {
-	memory, err := pg.Value[string](ctx, l.conn, "SELECT greatest(setting::bigint, 256 * 1024)::text FROM pg_settings WHERE name = 'maintenance_work_mem'")
-	return l.db.With(pg.Settings{"maintenance_work_mem": memory}), err
+	return l.followAll(ctx, l.loading)
 }
 
 // retryKey gets a foreign key made although the table that it leads to is not level, by emptying the one that has it.
@@ -303,8 +285,9 @@ func (l *load) setState(ctx context.Context, state store.State) error {
 			member.State, members = state, append(members, member)
 		}
 	}
-	return l.conn.Run(ctx, "UPDATE lockstep.member SET state = CASE WHEN id = ANY ($3) THEN $4 ELSE 'waiting' END WHERE pipeline = $1 AND id = ANY ($2)",
-		l.ID, idsOf(l.loading), idsOf(members), state)
+	return l.conn.Run(ctx, "UPDATE lockstep.member SET state = CASE WHEN id IN (SELECT unnest($3::oid[])) THEN $4 ELSE 'waiting' END "+
+		"WHERE pipeline = $1 AND id IN (SELECT unnest($2::oid[]))",
+		l.ID, idsOf(l.loading), idsOf(members), string(state))
 }
 
 func idsOf(members []*store.Member) []uint32 {
@@ -325,10 +308,7 @@ func (l *load) finish(ctx context.Context) error {
 	}
 	l.conn.Close()
 	l.conn = l.Sink.conn
-	if err := inTurn(ctx, l.begin, l.blend); err != nil {
-		return err
-	}
-	if err := l.setState(ctx, store.Ready); err != nil {
+	if err := pg.InTurn(ctx, l.begin, l.blend); err != nil {
 		return err
 	}
 	var revised []*store.Member
@@ -337,18 +317,16 @@ func (l *load) finish(ctx context.Context) error {
 			l.members[id].Table, revised = table, append(revised, l.members[id])
 		}
 	}
-	if err := store.SaveMembers(ctx, l.conn, l.ID, revised...); err != nil {
-		return err
-	}
 	var covered []*change.Command
 	for _, missed := range l.snapshot.Missed {
 		covered = append(covered, missed.Command)
 	}
-	if err := l.remember(ctx, l.conn, covered...); err != nil {
-		return err
-	}
-	err := l.conn.Run(ctx, `WITH chunks AS (DELETE FROM lockstep.chunk WHERE pipeline = $1), restored AS (DELETE FROM lockstep.restored WHERE pipeline = $1)
-		UPDATE lockstep.follower SET copied = true, adopt = false WHERE pipeline = $1`, l.ID)
+	err := l.conn.Together(ctx,
+		func(ctx context.Context) error { return l.setState(ctx, store.Ready) },
+		func(ctx context.Context) error { return store.SaveMembers(ctx, l.conn, l.ID, revised...) },
+		func(ctx context.Context) error { return l.remember(ctx, l.conn, covered...) },
+		l.conn.Running(`WITH chunks AS (DELETE FROM lockstep.chunk WHERE pipeline = $1), restored AS (DELETE FROM lockstep.restored WHERE pipeline = $1)
+			UPDATE lockstep.follower SET copied = true, adopt = false WHERE pipeline = $1`, l.ID))
 	if err != nil {
 		return err
 	}

@@ -61,15 +61,14 @@ func (s *Sink) discard(ctx context.Context, conn *pg.Conn, reason string, member
 	return nil
 }
 
+// followAtOnce bounds the locks that follow holds outside a transaction.
+const followAtOnce = 200
+
 // follow guards tables and holds back what would act on their rows.
 func (s *Sink) follow(ctx context.Context, conn *pg.Conn, members []*store.Member) error {
 	members = slices.DeleteFunc(slices.Clone(members), func(m *store.Member) bool { return m.Table.Kind == change.Materialized })
-	for some := range slices.Chunk(members, 200) { // outside a transaction, this bounds the locks
-		ids := make([]uint32, len(some))
-		for i, member := range some {
-			ids[i] = member.Table.ID
-		}
-		err := conn.Run(ctx, "SELECT lockstep.follow($1, id, name::regclass) FROM unnest($2::oid[], $3::text[]) AS t(id, name)", s.ID, ids, pg.QuotedNames(shapesOf(some)))
+	for some := range slices.Chunk(members, followAtOnce) {
+		err := conn.Run(ctx, "SELECT lockstep.follow($1, id, name::regclass) FROM unnest($2::oid[], $3::text[]) AS t(id, name)", s.ID, idsOf(some), pg.QuotedNames(shapesOf(some)))
 		if err != nil {
 			return err
 		}

@@ -24,6 +24,9 @@ func populatedView(t *change.Table) bool { return t.Kind == change.Materialized 
 // which the target has them, which is one that works.
 func Refresh(ctx context.Context, conn *pg.Conn, tables []*change.Table) error {
 	views := slices.DeleteFunc(slices.Clone(tables), func(t *change.Table) bool { return !populatedView(t) })
+	if len(views) == 0 {
+		return nil
+	}
 	names, err := pg.Values[string](ctx, conn, "SELECT view::text FROM unnest($1::text[]) name, to_regclass(name) view WHERE view IS NOT NULL ORDER BY view::oid",
 		pg.QuotedNames(views))
 	for _, name := range names {

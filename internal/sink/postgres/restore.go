@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -17,38 +18,48 @@ import (
 
 // Plans returns what the target should have of the source's schema, and what it has, as their snapshots see them.
 func Plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, chosen config.Selection) (want, have schema.Plan, err error) {
-	want, have, _, err = plans(ctx, source, target, tables, chosen)
+	want, have, _, err = plans(ctx, source, target, Previews{}, tables, chosen)
 	return want, have, err
 }
 
-func plans(ctx context.Context, source, target *pg.Snapshot, tables []*change.Table, chosen config.Selection) (want, have schema.Plan, unwanted schema.Set, err error) {
-	var majors [2]int
-	snapshots := [2]*pg.Snapshot{source, target}
-	for i, snapshot := range snapshots {
-		if err := snapshot.Read(ctx, func(conn *pg.Conn) error { majors[i] = conn.Major; return nil }); err != nil {
-			return nil, nil, nil, err
+// Previews are dumps of both ends that were started ahead of a first copy. Either may be nil.
+type Previews struct{ Source, Target *schema.Preview }
+
+// Close ends them.
+func (p Previews) Close() {
+	p.Source.Close()
+	p.Target.Close()
+}
+
+func plans(ctx context.Context, source, target *pg.Snapshot, previews Previews, tables []*change.Table, chosen config.Selection) (want, have schema.Plan, unwanted schema.Set, err error) {
+	major := max(source.DB.Major(), target.DB.Major())
+	dump := func(ctx context.Context, conn *pg.Conn, snapshot *pg.Snapshot, preview *schema.Preview) (schema.Plan, error) {
+		identities, err := schema.ReadIdentities(ctx, conn)
+		if err != nil {
+			return nil, err
 		}
+		plan, err := preview.Dump(ctx, conn, snapshot.Name, major)
+		plan.RestoreIdentities(identities)
+		return plan, err
 	}
-	var plans [2]schema.Plan
-	group, dumping := errgroup.WithContext(ctx)
-	for i, snapshot := range snapshots {
-		group.Go(func() error {
-			return snapshot.Read(dumping, func(conn *pg.Conn) (err error) {
-				if plans[i], err = schema.Dump(dumping, conn, snapshot.Name, max(majors[0], majors[1])); err != nil {
-					return err
-				}
-				return plans[i].RestoreIdentities(dumping, conn)
-			})
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		return source.Read(ctx, func(conn *pg.Conn) error {
+			all, err := dump(ctx, conn, source, previews.Source)
+			if err == nil {
+				want, unwanted, err = selection.Plan(ctx, conn, all, tables, chosen)
+			}
+			return err
 		})
-	}
-	if err := group.Wait(); err != nil {
-		return nil, nil, nil, err
-	}
-	err = source.Read(ctx, func(conn *pg.Conn) (err error) {
-		want, unwanted, err = selection.Plan(ctx, conn, plans[0], tables, chosen)
-		return err
 	})
-	return want, plans[1], unwanted, err
+	group.Go(func() error {
+		return target.Read(ctx, func(conn *pg.Conn) (err error) {
+			have, err = dump(ctx, conn, target, previews.Target)
+			return err
+		})
+	})
+	err = group.Wait()
+	return want, have, unwanted, err
 }
 
 // plans also creates the roles that the source's objects name.
@@ -58,7 +69,11 @@ func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
 		return nil, nil, err
 	}
 	defer target.Close()
-	if want, have, l.unwanted, err = plans(ctx, l.source, target, l.snapshot.Tables, l.Selection); err != nil {
+	err = pg.AtOnce(ctx, l.copyRoles, func(ctx context.Context) (err error) {
+		want, have, l.unwanted, err = plans(ctx, l.source, target, l.Previews, l.snapshot.Tables, l.Selection)
+		return err
+	})
+	if err != nil {
 		return nil, nil, err
 	}
 	late := want.Dependents(func(e *schema.Entry) bool { return e.Late })
@@ -66,12 +81,15 @@ func (l *load) plans(ctx context.Context) (want, have schema.Plan, err error) {
 		e.Late = late[e.Key]
 	}
 	// pg_dump prints many definitions from today's catalog, whatever its snapshot.
-	if altered, err := l.snapshot.Altered(ctx); err != nil {
-		return nil, nil, err
-	} else if altered {
-		return nil, nil, fmt.Errorf("%w: %w", change.ErrMoved, pg.ErrRetry)
+	altered, err := l.snapshot.Altered(ctx)
+	if altered && err == nil {
+		err = fmt.Errorf("%w: %w", change.ErrMoved, pg.ErrRetry)
 	}
-	return want, have, l.source.Read(ctx, func(source *pg.Conn) error {
+	return want, have, err
+}
+
+func (l *load) copyRoles(ctx context.Context) error {
+	return l.source.Read(ctx, func(source *pg.Conn) error {
 		roles, err := schema.MissingRoles(ctx, source, l.conn, l.Selection, nil)
 		if err == nil {
 			err = schema.CreateRoles(ctx, l.conn, l.Selection, roles)
@@ -115,7 +133,7 @@ func (l *load) copySchema(ctx context.Context) error {
 	kept := want.Belongings(func(e *schema.Entry) bool { return e.Kind == "TABLE" && present[e.Key] && !ours[e.Key] })
 	missing := want.Without(present).Without(kept)
 	slog.Info("creating the schema on the target", "objects", len(missing))
-	if err := l.create(ctx, want, missing, ours, func(e *schema.Entry, err error) error { return e.Explain(err) }); err != nil {
+	if err := l.create(ctx, want, missing, ours, (*schema.Entry).Explain); err != nil {
 		return err
 	}
 	return l.enrol(ctx, func(t *change.Table) bool { return ours[schema.TableKey(t)] })
@@ -130,16 +148,14 @@ func (l *load) create(ctx context.Context, want, missing schema.Plan, ours schem
 	for _, e := range missing {
 		ours[e.Key] = true
 	}
-	err := l.conn.Atomically(ctx, func() error {
-		if err := l.conn.Run(ctx, l.assertEpoch()+"DELETE FROM lockstep.restored WHERE pipeline = "+pg.Literal(l.ID)); err != nil {
-			return err
-		}
-		return l.conn.Run(ctx, "INSERT INTO lockstep.restored SELECT $1, n, entry FROM jsonb_array_elements($2) WITH ORDINALITY AS t(entry, n)",
-			l.ID, append(schema.Plan{}, want.Where(func(e *schema.Entry) bool { return ours[e.Key] })...))
-	})
+	entries, err := json.Marshal(append(schema.Plan{}, want.Where(func(e *schema.Entry) bool { return ours[e.Key] })...))
+	if err == nil {
+		err = l.conn.Run(ctx, l.assertEpoch()+fmt.Sprintf(`DELETE FROM lockstep.restored WHERE pipeline = %[1]s;
+			INSERT INTO lockstep.restored SELECT %[1]s, n, entry FROM jsonb_array_elements(%s) WITH ORDINALITY AS t(entry, n)`, pg.Literal(l.ID), pg.Literal(string(entries))))
+	}
 	if err != nil {
 		return err
 	}
 	l.late = missing.Where(func(e *schema.Entry) bool { return e.Late })
-	return missing.Where(func(e *schema.Entry) bool { return !e.Late }).Create(ctx, l.conn, failed)
+	return missing.Where(func(e *schema.Entry) bool { return !e.Late }).CreateInParallel(ctx, l.conn, l.Workers, failed)
 }

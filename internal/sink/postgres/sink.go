@@ -33,6 +33,7 @@ type Options struct {
 	Limit     *rate.Limiter // on the bytes that are copied; nil for none
 	// AfterCopy brings over what is not in tables. It runs at the end of a Load that starts the stream.
 	AfterCopy func(context.Context, *pg.Snapshot) error
+	Previews  Previews
 	Sharing
 }
 
@@ -42,6 +43,8 @@ type Sink struct {
 	db      pg.DB // for all that writes
 	conn    *pg.Conn
 	replica bool // triggers and foreign keys do not act in its sessions
+
+	tampered bool // Open found that a guard had been off
 
 	copied, adopt bool
 	members       map[uint32]*store.Member
@@ -94,10 +97,8 @@ func Open(ctx context.Context, options Options) (*Sink, error) {
 		return nil, err
 	}
 	s.flight.conn = s.conn
-	if err = s.compressRepairs(ctx); err == nil {
-		err = s.reguard(ctx)
-	}
-	if err != nil {
+	s.clearTables()
+	if err := s.conn.Together(ctx, s.compressRepairs, s.reguard); err != nil {
 		s.Close()
 		return nil, err
 	}
@@ -142,7 +143,7 @@ func (s *Sink) reguard(ctx context.Context) error {
 	for i := 0; i < len(tables) && err == nil; i++ {
 		if tables[i].Tampered {
 			slog.Warn("the guard was altered on the target, so others may have written to the table", "table", tables[i].Name, "check", "lockstep verify")
-			err = store.Update(ctx, s.conn, s.ID, "unguarded = true")
+			s.tampered, err = true, store.Update(ctx, s.conn, s.ID, "unguarded = true")
 		}
 		if err == nil {
 			err = s.conn.Gently(ctx, tables[i].Name, fmt.Sprintf("SELECT lockstep.follow(%s, %d, %s)", pg.Literal(s.ID), tables[i].ID, pg.Literal(tables[i].Quoted())))
@@ -160,19 +161,21 @@ func (s *Sink) Resume(ctx context.Context) (state change.State, err error) {
 	var skips []skip
 	var builds []build
 	var tablesAtOnce int
-	err = s.conn.QueryRow(ctx, `SELECT lsn::text, copied, adopt, ARRAY(SELECT command FROM lockstep.history WHERE pipeline = $1),
+	var members []store.Member
+	err = s.conn.Together(ctx, func(ctx context.Context) error {
+		return s.conn.QueryRow(ctx, `SELECT lsn::text, copied, adopt, ARRAY(SELECT command FROM lockstep.history WHERE pipeline = $1),
 			(SELECT jsonb_agg(jsonb_build_object('commit', CASE WHEN command = 0 THEN lsn END, 'command', command)) FROM lockstep.skipped WHERE pipeline = $1),
 			(SELECT jsonb_agg(p ORDER BY command) FROM lockstep.pending_index p WHERE pipeline = $1), `+tablesAtOnceSQL+`
 		FROM lockstep.follower JOIN lockstep.position USING (pipeline) WHERE pipeline = $1`, s.ID).
-		Scan(&position, &s.copied, &s.adopt, &state.Commands, &skips, &builds, &tablesAtOnce)
+			Scan(&position, &s.copied, &s.adopt, &state.Commands, &skips, &builds, &tablesAtOnce)
+	}, func(ctx context.Context) (err error) {
+		members, err = store.Members(ctx, s.conn, s.ID)
+		return err
+	})
 	if err != nil {
 		return state, err
 	}
 	if s.stored, err = change.ParseLSN(position); err != nil {
-		return state, err
-	}
-	members, err := store.Members(ctx, s.conn, s.ID)
-	if err != nil {
 		return state, err
 	}
 	if s.position, s.writing = s.stored, 0; s.durable != s.stored {
@@ -205,17 +208,26 @@ func (s *Sink) rollback(ctx context.Context) error {
 		if err := s.conn.Run(ctx, "ROLLBACK"); err != nil {
 			return err
 		}
+	} else if len(s.tables)+len(s.peer.layouts)+len(s.peer.noted) == 0 { // nothing has been applied since it last forgot
+		return nil
 	}
 	return s.forgetTables(ctx)
 }
 
 // forgetTables drops all that was prepared for the tables' shapes, and whatever users' code has left in the session.
 func (s *Sink) forgetTables(ctx context.Context) error {
-	s.tables = map[*change.Layout]*table{}
-	s.peer.layouts, s.peer.noted = map[*change.Layout]*change.Layout{}, map[string]*change.Layout{}
-	s.flight.forget()
+	s.clearTables()
 	return errors.Join(s.conn.DeallocateAll(ctx), s.conn.Run(ctx, "DISCARD TEMP"))
 }
+
+func (s *Sink) clearTables() {
+	s.flight.forget()
+	s.tables = map[*change.Layout]*table{}
+	s.peer.layouts, s.peer.noted = map[*change.Layout]*change.Layout{}, map[string]*change.Layout{}
+}
+
+// Tampered reports whether Open found a guard to have been off, and noted that.
+func (s *Sink) Tampered() bool { return s.tampered }
 
 // Behind implements change.Sink.
 func (s *Sink) Behind() bool { return s.unready > 0 }

@@ -67,22 +67,12 @@ func (g Guest) export(ctx context.Context, slot string, temporary bool) (*change
 		return nil, err
 	}
 	defer creator.Close()
-	holder, name, err := g.DB.Hold(ctx, snapshot.Name)
-	if err != nil {
-		return nil, err
-	}
-	snapshot.Name, snapshot.Close = name, holder.Close
-	if err = holder.Run(ctx, "SAVEPOINT describe"); err == nil {
-		snapshot.Tables, err = g.Tables(ctx, holder)
-	}
-	if err == nil {
-		err = holder.Run(ctx, "ROLLBACK TO describe") // so that it keeps no lock
-	}
-	if err != nil {
-		holder.Close()
-		return nil, err
-	}
-	return snapshot, nil
+	return g.takeOver(ctx, snapshot, func(conn *pg.Conn) []pg.Step {
+		return []pg.Step{func(ctx context.Context) (err error) {
+			snapshot.Tables, err = g.Tables(ctx, conn)
+			return err
+		}}
+	})
 }
 
 // noticeTable is noticeDrift for a guest. The description is the authority, and today's catalog adds what it can.

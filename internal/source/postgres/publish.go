@@ -45,18 +45,25 @@ func Needs(ctx context.Context, conn *pg.Conn) ([]Need, error) {
 // Publish makes the source ready to stream every table that belongs to the pipeline. It does only what is missing.
 func (s *Source) Publish(ctx context.Context) error {
 	return s.Primary.Use(ctx, func(conn *pg.Conn) error {
-		exists, err := s.Published(ctx, conn)
-		if err == nil && !exists {
-			err = s.createPublication(ctx, conn)
-		}
-		if err == nil {
-			err = s.addTables(ctx, conn)
-		}
-		if err != nil {
-			return fmt.Errorf("publishing the source's tables: %w", err)
+		if err := s.publish(ctx, conn); err != nil {
+			return err
 		}
 		return s.awaitReplay(ctx, conn)
 	})
+}
+
+func (s *Source) publish(ctx context.Context, primary *pg.Conn) error {
+	exists, err := s.Published(ctx, primary)
+	if err == nil && !exists {
+		err = s.createPublication(ctx, primary)
+	}
+	if err == nil {
+		err = s.addTables(ctx, primary)
+	}
+	if err != nil {
+		return fmt.Errorf("publishing the source's tables: %w", err)
+	}
+	return nil
 }
 
 // Published reports whether the pipeline's publication exists.
@@ -83,7 +90,7 @@ func (s *Source) createPublication(ctx context.Context, conn *pg.Conn) error {
 		return sql
 	}
 	all := records && s.Selection.AllTables() && !slices.ContainsFunc(needs, func(n Need) bool { return n.Impossible })
-	if all {
+	if all && conn.PgConn().ParameterStatus("is_superuser") != "on" {
 		if all, err = conn.Allowed(ctx, create("ALL TABLES")); err != nil {
 			return err
 		}
@@ -134,17 +141,25 @@ func fit(ctx context.Context, conn *pg.Conn, need Need) error {
 
 // addTables adds one table to a transaction, so that it never holds a lock while it waits for another.
 func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
-	tables, err := s.Tables(ctx, conn)
-	if err != nil {
-		return err
-	}
-	needs, err := Needs(ctx, conn)
-	if err != nil {
+	var lacking []uint32
+	var needs []Need
+	err := conn.Together(ctx, pg.Into(&lacking, conn, `SELECT ARRAY(SELECT c.oid FROM pg_class c, pg_publication p
+		WHERE pubname = $1 AND NOT puballtables AND relkind = 'r' AND relpersistence = 'p' AND `+pg.UsersSQL+`
+			AND NOT EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = p.oid))`, s.Publication()),
+		func(ctx context.Context) (err error) {
+			needs, err = Needs(ctx, conn)
+			return err
+		})
+	if err != nil || len(lacking)+len(needs) == 0 {
 		return err
 	}
 	needy := map[uint32]Need{}
 	for _, need := range needs {
-		needy[need.ID] = need
+		needy[need.ID], lacking = need, append(lacking, need.ID)
+	}
+	tables, err := s.tablesAmong(ctx, conn, lacking)
+	if err != nil {
+		return err
 	}
 	for _, table := range tables {
 		need, inNeed := needy[table.ID]

@@ -37,7 +37,7 @@ func (s *Source) publishAfresh(ctx context.Context) error {
 			err = conn.Run(ctx, "DROP PUBLICATION "+change.Quote(s.Publication()))
 		}
 		if err == nil {
-			err = s.Publish(ctx)
+			err = s.publish(ctx, conn)
 		}
 		if err == nil {
 			err = conn.Run(ctx, "UPDATE lockstep.pipeline SET seal = "+sealSQL+" FROM pg_publication p WHERE pubname = $1 AND id = $2", s.Publication(), s.ID)

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -59,10 +60,8 @@ func (s *Source) DropSlots(ctx context.Context) error {
 
 func (s *Source) dropSlots(ctx context.Context, conn *pg.Conn) error {
 	for {
-		if err := s.evict(ctx, conn); err != nil {
-			return err
-		}
-		err := conn.Run(ctx, "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.ownPrefix())
+		err := conn.Together(ctx, func(ctx context.Context) error { return s.evict(ctx, conn) },
+			conn.Running("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE "+ourSlots, s.ownPrefix()))
 		if !pg.Is(err, pg.ObjectInUse, pg.UndefinedObject) {
 			return err
 		}
@@ -128,14 +127,21 @@ func (s *Source) snapshot(ctx context.Context, slot string, restart *change.Stat
 		return nil, err
 	}
 	defer creator.Close()
-	if restart != nil {
-		s.started = exported.Position
-		// The slot has waited for every writer, among them any that made a table before the event triggers were there.
-		if err := s.Publish(ctx); err != nil {
-			return nil, err
-		}
+	if restart == nil {
+		return s.hold(ctx, exported, nil)
 	}
-	return s.hold(ctx, exported, restart)
+	s.started = exported.Position
+	var held *change.Snapshot
+	// The slot has waited for every writer, among them any that made a table before the event triggers were there.
+	err = pg.AtOnce(ctx, s.Publish, func(ctx context.Context) (err error) {
+		held, err = s.hold(ctx, exported, restart)
+		return err
+	})
+	if err != nil && held != nil {
+		held.Close()
+		return nil, err
+	}
+	return held, err
 }
 
 // Still returns a snapshot of a source that nothing is writing to, and whose stream has been read to the end.
@@ -143,19 +149,20 @@ func (s *Source) Still(ctx context.Context) (*change.Snapshot, error) {
 	return s.hold(ctx, &change.Snapshot{}, nil)
 }
 
-// hold takes a snapshot over from the connection that made it, so that a temporary slot and its sender can go.
 func (s *Source) hold(ctx context.Context, snapshot *change.Snapshot, restart *change.State) (*change.Snapshot, error) {
+	return s.takeOver(ctx, snapshot, func(conn *pg.Conn) []pg.Step { return s.describe(conn, snapshot, restart) })
+}
+
+// takeOver takes a snapshot from the connection that made it, so that a temporary slot and its sender can go, and
+// runs the steps that describe it.
+func (s *Source) takeOver(ctx context.Context, snapshot *change.Snapshot, describe func(*pg.Conn) []pg.Step) (*change.Snapshot, error) {
 	holder, name, err := s.DB.Hold(ctx, snapshot.Name)
 	if err != nil {
 		return nil, err
 	}
 	snapshot.Name, snapshot.Close = name, holder.Close
 	// The holder must keep no lock for as long as it lives.
-	err = holder.Run(ctx, "SAVEPOINT describe")
-	if err == nil {
-		err = s.describe(ctx, holder, snapshot, restart)
-	}
-	if err == nil {
+	if err = holder.Together(ctx, slices.Insert(describe(holder), 0, holder.Running("SAVEPOINT describe"))...); err == nil {
 		err = holder.Run(ctx, "ROLLBACK TO describe")
 	}
 	if pg.Is(err, pg.InternalError) { // a catalog lookup that DDL overtook
@@ -168,22 +175,11 @@ func (s *Source) hold(ctx context.Context, snapshot *change.Snapshot, restart *c
 	return snapshot, nil
 }
 
-func (s *Source) describe(ctx context.Context, conn *pg.Conn, snapshot *change.Snapshot, restart *change.State) (err error) {
-	if snapshot.Tables, err = s.Tables(ctx, conn); err != nil {
-		return err
-	}
-	if snapshot.Recorded, err = Records(ctx, conn); err != nil {
-		return err
-	}
-	if restart != nil {
-		if snapshot.Missed, err = s.missed(ctx, conn, *restart); err != nil {
-			return err
-		}
-	}
+func (s *Source) describe(conn *pg.Conn, snapshot *change.Snapshot, restart *change.State) []pg.Step {
 	// New objects do not disturb a reader of the old ones.
 	const alterations = "SELECT count(*) FROM lockstep.log WHERE at > $1 AND tag !~ '^(REFRESH|SELECT|CREATE (TABLE|INDEX|SEQUENCE|SCHEMA|MAT))'"
 	since := time.Now().Add(-7 * 24 * time.Hour) // newer than what Prune removes
-	then, err := pg.Value[int64](ctx, conn, alterations, since)
+	var then int64
 	snapshot.Altered = func(ctx context.Context) (altered bool, err error) {
 		err = s.DB.Use(ctx, func(conn *pg.Conn) error {
 			now, err := pg.Value[int64](ctx, conn, alterations, since)
@@ -192,7 +188,23 @@ func (s *Source) describe(ctx context.Context, conn *pg.Conn, snapshot *change.S
 		})
 		return altered, err
 	}
-	return err
+	return []pg.Step{
+		func(ctx context.Context) (err error) {
+			snapshot.Tables, err = s.Tables(ctx, conn)
+			return err
+		},
+		func(ctx context.Context) (err error) {
+			snapshot.Recorded, err = Records(ctx, conn)
+			return err
+		},
+		func(ctx context.Context) (err error) {
+			if restart != nil {
+				snapshot.Missed, err = s.missed(ctx, conn, *restart)
+			}
+			return err
+		},
+		pg.Into(&then, conn, alterations, since),
+	}
 }
 
 // createSlot returns the connection that keeps the slot's snapshot alive.

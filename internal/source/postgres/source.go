@@ -48,7 +48,12 @@ func (s *Source) Selects(table *change.Table) bool { return s.Selection.Chooses(
 // Tables returns the tables that belong to the pipeline: those that the patterns choose, and those that they chose
 // under an earlier name and so are still published.
 func (s *Source) Tables(ctx context.Context, conn *pg.Conn) ([]*change.Table, error) {
-	tables, err := conn.Tables(ctx, s.Publication())
+	return s.tablesAmong(ctx, conn, nil)
+}
+
+// tablesAmong looks only at the tables with these IDs, if there are any.
+func (s *Source) tablesAmong(ctx context.Context, conn *pg.Conn, ids []uint32) ([]*change.Table, error) {
+	tables, err := conn.Tables(ctx, s.Publication(), ids...)
 	return slices.DeleteFunc(tables, func(t *change.Table) bool { return !t.Published() && !s.Selects(t) }), err
 }
 
@@ -65,6 +70,9 @@ func (s *Source) Mark(ctx context.Context, conn *pg.Conn) (change.LSN, error) {
 
 // awaitReplay waits until a standby source has replayed what has been written to its primary.
 func (s *Source) awaitReplay(ctx context.Context, primary *pg.Conn) error {
+	if s.DB.Same(s.Primary) && !primary.Standby() {
+		return nil
+	}
 	return s.DB.Use(ctx, func(conn *pg.Conn) error {
 		if standby, err := pg.Value[bool](ctx, conn, "SELECT pg_is_in_recovery()"); !standby {
 			return err
