@@ -227,16 +227,17 @@ func (l *link) narrowing(patterns []string) []string {
 // matching returns a test for the tables that patterns choose, or for all if there are none. A pattern that chooses
 // nothing is a mistake.
 func matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
-	matches := func(pattern string, t *change.Table) bool {
-		return slices.ContainsFunc(slices.Concat([]change.Name{t.FullName(), t.Source().FullName()}, t.Ancestors, t.Source().Ancestors),
-			func(n change.Name) bool { return config.Match(pattern, n.Schema, n.Name) })
+	namesOf := func(t *change.Table) []change.Name {
+		return slices.Concat([]change.Name{t.FullName(), t.Source().FullName()}, t.Ancestors, t.Source().Ancestors)
 	}
-	for _, pattern := range patterns {
-		if !slices.ContainsFunc(tables, func(t *change.Table) bool { return matches(pattern, t) }) {
-			return nil, fmt.Errorf(`--table %s matches no table (a name with capitals needs double quotes: '"Orders"')`, pattern)
-		}
+	var names []change.Name
+	for _, t := range tables {
+		names = append(names, namesOf(t)...)
+	}
+	if unmatched := config.Unmatched(patterns, names); len(unmatched) > 0 {
+		return nil, fmt.Errorf(`--table %s matches no table (a name with capitals needs double quotes: '"Orders"')`, unmatched[0])
 	}
 	return func(t *change.Table) bool {
-		return len(patterns) == 0 || slices.ContainsFunc(patterns, func(pattern string) bool { return matches(pattern, t) })
+		return len(patterns) == 0 || slices.ContainsFunc(namesOf(t), func(n change.Name) bool { return config.MatchAny(patterns, n.Schema, n.Name) })
 	}, nil
 }
