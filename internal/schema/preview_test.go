@@ -1,4 +1,4 @@
-package schema
+package schema_test
 
 import (
 	"fmt"
@@ -6,6 +6,7 @@ import (
 
 	"lockstep/internal/pg"
 	"lockstep/internal/pgbin"
+	"lockstep/internal/schema"
 	"lockstep/internal/scratch"
 	source "lockstep/internal/source/postgres"
 	"lockstep/internal/store"
@@ -33,12 +34,12 @@ func TestOnAServer(t *testing.T) {
 		CREATE TYPE public.mood AS ENUM ('sad'); CREATE SEQUENCE public.s; CREATE VIEW public.v AS SELECT 1`))
 
 	stands := func(meanwhile func() error) bool {
-		preview := StartPreview(ctx, db, conn.Major)
-		<-preview.done
+		preview := schema.StartPreview(ctx, db, conn.Major)
+		preview.Wait()
 		must(meanwhile())
-		plan, err := preview.take(ctx, conn)
+		plan, err := schema.Take(preview, ctx, conn)
 		must(err)
-		return plan.Keys()[Key{"TABLE", "public", "t"}]
+		return plan.Keys()[schema.Key{Kind: "TABLE", Schema: "public", Name: "t"}]
 	}
 	if !stands(func() error {
 		must(store.Create(ctx, conn, store.End{ID: "a", Home: true}))
@@ -57,11 +58,11 @@ func TestOnAServer(t *testing.T) {
 
 	// Each table needs the one before, so most groups fail when they are tried side by side.
 	must(conn.Run(ctx, "CREATE TABLE public.c0 ()"))
-	var chain Plan
-	for i := range 3 * perTransaction {
-		chain = append(chain, &Entry{Key: Key{Kind: "TABLE"}, SQL: fmt.Sprintf("CREATE TABLE public.c%d (LIKE public.c%d)", i+1, i)})
+	var chain schema.Plan
+	for i := range 150 {
+		chain = append(chain, &schema.Entry{Key: schema.Key{Kind: "TABLE"}, SQL: fmt.Sprintf("CREATE TABLE public.c%d (LIKE public.c%d)", i+1, i)})
 	}
-	must(chain.CreateInParallel(ctx, conn, 3, (*Entry).Explain))
+	must(chain.CreateInParallel(ctx, conn, 3, (*schema.Entry).Explain))
 	if made, err := pg.Value[int](ctx, conn, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public' AND tablename ^@ 'c'"); made != len(chain)+1 {
 		t.Errorf("made %d of %d tables (%v)", made-1, len(chain), err)
 	}

@@ -1,0 +1,5 @@
+package schema
+
+var Take = (*Preview).take
+
+func (p *Preview) Wait() { <-p.done }
