@@ -27,9 +27,10 @@ type subject struct {
 	archive         bool
 }
 
-// newEditor takes tables as they arrive. One may come twice, as it is before and after a command.
-func newEditor(tables []*change.Table, path []string) *editor {
-	e := &editor{tables: map[string][]*subject{}, path: path, names: sync.OnceValue(func() *columnNames { return namesOf(tables) })}
+// newEditor takes tables as they arrive: those that its statements may name, and all. One may come twice, as it is before
+// and after a command.
+func newEditor(tables, all []*change.Table, path []string) *editor {
+	e := &editor{tables: map[string][]*subject{}, path: path, names: sync.OnceValue(func() *columnNames { return namesOf(all) })}
 	shapes := map[uint32][]*change.Table{}
 	for _, table := range tables {
 		shapes[table.ID] = append(shapes[table.ID], table)

@@ -21,11 +21,12 @@ func testEditor() *editor {
 		return &arrives
 	}
 	masks := map[int16]change.Mask{2: {Kind: change.MaskEmail, Type: "text"}, 3: {Kind: change.MaskNull}, 4: {Kind: change.MaskConstant, Type: "text"}}
-	return newEditor([]*change.Table{
+	tables := []*change.Table{
 		table(1, "users", change.View{Masks: masks}, 1, "id", "mail", "pin", "plan", "n", "key"),
 		table(2, "log", change.View{Skips: "DT"}, 0, "id", "code"),
 		table(3, "orders", change.View{Filter: &change.Filter{}}, 0, "id"),
-	}, []string{"public"})
+	}
+	return newEditor(tables, tables, []string{"public"})
 }
 
 const same = "the same"

@@ -119,7 +119,7 @@ func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, know
 		}
 	}
 	path := searchPath(command)
-	e := newEditor(tables, path)
+	e := newEditor(concerned(tables, out), tables, path)
 	edit := func(statements []string) (edited []string) {
 		for _, statement := range statements {
 			if text := e.statement(sqltext.Parse(statement)); text != "" {
@@ -149,6 +149,24 @@ func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, know
 		command.Statements, command.Afterwards = last, nil
 	}
 	return nil
+}
+
+// concerned returns those of the tables that a command changes or may name, so that its cost does not grow with the rest.
+func concerned(tables []*change.Table, in *change.SchemaChange) []*change.Table {
+	changed, words := map[uint32]bool{}, map[string]bool{}
+	for _, t := range in.Tables {
+		changed[cmp.Or(t.After, t.Before).ID] = true
+	}
+	texts := slices.Concat(in.Command.Statements, in.Command.Afterwards)
+	if in.Command.Index != nil {
+		texts = append(texts, in.Command.Index.Definition)
+	}
+	for _, text := range texts {
+		for _, token := range sqltext.Parse(text).Tokens {
+			words[token.Value] = true
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(tables), func(t *change.Table) bool { return !changed[t.ID] && !words[t.Source().Name] })
 }
 
 // archiveLoss says what a command would destroy that only an archive has, or returns "". The editor can spare one only

@@ -60,7 +60,9 @@ func (s *Sink) share(ctx context.Context) error {
 	if s.shareAt == 0 || s.position+1 < s.shareAt {
 		return nil
 	}
-	s.shareAt = 0
+	if s.shareAt = 0; !s.Conflicts.SharesAny() && !s.anyShared() {
+		return nil
+	}
 	members := s.memberList(func(*store.Member) bool { return true })
 	shareable := store.Shareable(s.Conflicts, members)
 	opens := func(m *store.Member) bool {
@@ -78,30 +80,59 @@ func (s *Sink) share(ctx context.Context) error {
 	if err := s.pairTwins(ctx, slices.DeleteFunc(slices.Clone(members), func(m *store.Member) bool { return m.Twin != nil })); err != nil {
 		return err
 	}
-	for _, m := range members {
-		open := opens(m)
-		if err := s.shareTable(ctx, m, open); err != nil {
-			return fmt.Errorf("setting the guard of %s on the %s: %w", m.Table, s.db.Role, err)
-		}
-		m.Shared, s.examined[m.Table] = open, true
+	if err := s.setGuards(ctx, members, opens); err != nil {
+		return err
 	}
 	return s.forgetTables(ctx)
 }
 
-func (s *Sink) shareTable(ctx context.Context, m *store.Member, open bool) error {
-	var twin uint32
-	if m.Twin != nil {
-		twin = m.Twin.ID
+func (s *Sink) anyShared() bool {
+	for _, m := range s.members {
+		if m.Shared {
+			return true
+		}
 	}
-	watched := open && s.watches(m.Table)
-	due, err := pg.Rows[change.Name](ctx, s.conn, `SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-		WHERE c.oid = coalesce(nullif($1::oid, 0), to_regclass($2)) AND ($3 OR lockstep.watch_script($4, c.oid, $5) IS NOT NULL)`,
-		twin, m.Table.Quoted(), open != m.Shared, s.ID, watched)
-	if len(due) == 0 {
+	return false
+}
+
+// setGuards alters those of the members' tables whose triggers are not yet as they should be. It asks once for all.
+func (s *Sink) setGuards(ctx context.Context, members []*store.Member, opens func(*store.Member) bool) error {
+	type guard struct {
+		Twin                    uint32
+		Name                    string
+		Open, Changing, Watched bool
+	}
+	guards := make([]guard, len(members))
+	for i, m := range members {
+		open := opens(m)
+		if guards[i] = (guard{0, m.Table.Quoted(), open, open != m.Shared, open && s.watches(m.Table)}); m.Twin != nil {
+			guards[i].Twin = m.Twin.ID
+		}
+	}
+	type altered struct {
+		Member int
+		change.Name
+	}
+	due, err := pg.Rows[altered](ctx, s.conn, `SELECT n - 1, nspname, relname
+		FROM ROWS FROM (jsonb_to_recordset($2) AS ("Twin" oid, "Name" text, "Changing" bool, "Watched" bool)) WITH ORDINALITY AS t(twin, name, changing, watched, n),
+			LATERAL (SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace s ON s.oid = relnamespace
+				WHERE c.oid = coalesce(nullif(twin, 0), to_regclass(name)) LIMIT 1) here
+		WHERE changing OR lockstep.watch_script($1, here.oid, watched) IS NOT NULL ORDER BY n`, s.ID, guards)
+	if err != nil {
 		return err
 	}
-	return s.conn.Gently(ctx, due[0], s.assertEpoch()+fmt.Sprintf("SELECT lockstep.share(%s, %d, %s, %t, %t)",
-		pg.Literal(s.ID), m.Table.ID, pg.Literal(due[0].Quoted()), open, watched))
+	for _, table := range due {
+		m, g := members[table.Member], guards[table.Member]
+		err := s.conn.Gently(ctx, table.Name, s.assertEpoch()+fmt.Sprintf("SELECT lockstep.share(%s, %d, %s, %t, %t)",
+			pg.Literal(s.ID), m.Table.ID, pg.Literal(table.Quoted()), g.Open, g.Watched))
+		if err != nil {
+			return fmt.Errorf("setting the guard of %s on the %s: %w", m.Table, s.db.Role, err)
+		}
+	}
+	for i, m := range members {
+		m.Shared, s.examined[m.Table] = guards[i].Open, true
+	}
+	return nil
 }
 
 // mayOverwrite returns a Stop if making the tables equal to the source's would undo what others have written.
