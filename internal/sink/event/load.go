@@ -329,7 +329,7 @@ func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string,
 // hasRows reports whether any of a table's rows have yet to be read.
 func (l *loader) hasRows(ctx context.Context, t *source) (found bool, err error) {
 	err = l.snapshot.ReadTable(ctx, t.Table, func(conn *pg.Conn) (err error) {
-		found, err = pg.Value[bool](ctx, conn, "SELECT true"+reconcile.From(t.Table, fmt.Sprintf("ctid >= '(%d,0)'", t.NextPage))+" UNION ALL SELECT false LIMIT 1")
+		found, err = reconcile.Exists(ctx, conn, t.Table, fmt.Sprintf("ctid >= '(%d,0)'", t.NextPage))
 		return err
 	})
 	return found, err
