@@ -42,7 +42,7 @@ func (c *Conn) CopyIn(ctx context.Context, in Intake, rows func(io.Writer) error
 	if in.Binary {
 		w.sql += " (FORMAT binary)"
 	}
-	w.query(begin + ";" + in.Before)
+	w.query(begin + ";" + c.keepMemoryOnce() + in.Before)
 	w.query(w.sql)
 	unread := rows(w)
 	if unread == nil {

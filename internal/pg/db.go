@@ -174,6 +174,8 @@ type Conn struct {
 	party    *party          // set during a Together
 	socket   *socket
 	address  string // which of the URL's hosts answered
+
+	keepsMemory bool // see KeepMemory
 }
 
 // Major returns the version that the server had when it last answered, or zero.

@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"net"
@@ -25,6 +26,7 @@ var errHalfOpen = errors.New("the connection has gone silent, and the server is 
 // socket is a net.Conn that can tell how long it has been stuck.
 type socket struct {
 	net.Conn
+	in *bufio.Reader // pgconn and TLS ask for only a few kilobytes at a time
 	// A replication stream sends status updates all the time, and those succeed whether or not anyone hears them.
 	ignoreWrites bool
 	process      atomic.Uint32
@@ -38,15 +40,15 @@ type socket struct {
 }
 
 func newSocket(raw net.Conn, replication bool) *socket {
-	return &socket{Conn: raw, ignoreWrites: replication, closed: make(chan struct{})}
+	return &socket{Conn: raw, in: bufio.NewReaderSize(raw, 64<<10), ignoreWrites: replication, closed: make(chan struct{})}
 }
 
 func (s *socket) Read(p []byte) (int, error) {
-	if pause := s.pause.Load(); pause > 0 && s.dry() {
+	if pause := s.pause.Load(); pause > 0 && s.in.Buffered() == 0 && s.dry() {
 		time.Sleep(time.Duration(pause))
 	}
 	s.reading.Add(1)
-	n, err := s.Conn.Read(p)
+	n, err := s.in.Read(p)
 	s.reading.Add(-1)
 	s.progress.Add(1)
 	return n, s.explain(err)

@@ -25,7 +25,7 @@ func (s *Sink) Apply(ctx context.Context, batch *change.Batch) error {
 }
 
 func (s *Sink) apply(ctx context.Context, batch *change.Batch) error {
-	if err := s.indexer.check(ctx); err != nil {
+	if err := cmp.Or(s.indexer.check(ctx), s.conn.KeepMemory(ctx)); err != nil {
 		return err
 	}
 	if s.flight.names-s.flight.forgotten > maxStatements {

@@ -14,7 +14,7 @@ import (
 const (
 	// rowsPerStatement is enough to hide a statement's own cost, and lets the server start while the rest is encoded.
 	rowsPerStatement = 2000
-	// bytesPerStatement lets the server reuse its memory. It gives larger amounts back to the system each time.
+	// bytesPerStatement keeps what the server is working on in its cache.
 	bytesPerStatement = 512 << 10
 	// sweepFrom is where setting up a hash join costs less than a search of the index for each row.
 	sweepFrom = 200

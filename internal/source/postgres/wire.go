@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -91,7 +92,7 @@ func lostSlot(err error) error {
 }
 
 func start(ctx context.Context, conn *pg.Conn, command string) (*wire, error) {
-	err := conn.PgConn().SyncConn(ctx)
+	err := cmp.Or(conn.KeepMemory(ctx), conn.PgConn().SyncConn(ctx))
 	var hijacked *pgconn.HijackedConn
 	if err == nil {
 		hijacked, err = conn.PgConn().Hijack()
