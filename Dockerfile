@@ -3,7 +3,7 @@
 # The client must be as new as the newest PostgreSQL target.
 ARG POSTGRES=18
 
-FROM --platform=$BUILDPLATFORM golang:1.26 AS build
+FROM --platform=$BUILDPLATFORM golang:1.27 AS build
 ENV CGO_ENABLED=0 GOTOOLCHAIN=auto
 WORKDIR /src
 COPY go.mod go.sum ./

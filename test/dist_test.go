@@ -28,6 +28,7 @@ func TestOutsideDist(t *testing.T) {
 	says(t, shell("tar -xzf *.tar.gz; dpkg-deb --extract *.deb root; cmp */lockstep root/usr/bin/lockstep; root/usr/bin/lockstep --version"), 0, "v1.2.3-rc1")
 	says(t, shell("zcat root/usr/share/man/man1/lockstep.1.gz"), 0, `.SS "lockstep cutover"`, `.SS "lockstep slots drop`, `\fB\-\-source\fR \fIURL\fR`)
 	says(t, shell("bash -ec '. root/usr/share/bash-completion/completions/lockstep; complete -p lockstep'"), 0, "__start_lockstep")
+	says(t, shell("grep -A5 '^==== ' root/usr/share/doc/lockstep/THIRD-PARTY"), 0, "==== github.com/jackc/pgx/v5: LICENSE", "Jack Christensen")
 	units, err := filepath.Glob(dir + "/root/lib/systemd/system/*.service")
 	if must(t, err); len(units) != 2 {
 		t.Errorf("the package has the units %v", units)

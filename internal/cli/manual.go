@@ -25,7 +25,7 @@ func manualCommand() *cobra.Command {
 // manual is the help of every command, as one page of roff.
 func manual(root *cobra.Command) string {
 	var page strings.Builder
-	fmt.Fprintf(&page, ".TH LOCKSTEP 1 \"\" \"lockstep %s\" \"User Commands\"\n.nh\n.ad l\n", root.Version)
+	fmt.Fprintf(&page, ".TH LOCKSTEP 1 \"\" \"lockstep %s\" \"User Commands\"\n.nr HY 0\n.nh\n.ad l\n", root.Version)
 	fmt.Fprintf(&page, ".SH NAME\nlockstep \\- %s\n", roff(root.Short))
 	page.WriteString(".SH SYNOPSIS\n.B lockstep\n.I command\n.RI [ flags ]\n.SH DESCRIPTION\n")
 	describeCommand(&page, root)
