@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -79,4 +80,21 @@ func TestDemo(t *testing.T) {
 	demo := exec.Command(binary, "demo")
 	demo.Env = append(os.Environ(), "PGPASSWORD=for-another-server")
 	says(t, Spawn(t, demo).Exit(), 0, "Equal: the schema, 4 tables", "now takes writes", "The new one has")
+}
+
+func TestReferenceListsEveryCommand(t *testing.T) {
+	t.Parallel()
+	page, err := os.ReadFile("../docs/configuration.md")
+	must(t, err)
+	_, table, _ := strings.Cut(string(page), "| Command | Does |\n")
+	table, _, _ = strings.Cut(table, "\n\n")
+	_, help, found := strings.Cut(Lockstep(t, "--help").Stdout, "Available Commands:\n")
+	if help, _, _ = strings.Cut(help, "\n\n"); !found {
+		t.Fatal("the help lists no commands")
+	}
+	for line := range strings.Lines(help) {
+		if name := strings.Fields(line)[0]; name != "help" && !strings.Contains(table, "`"+name+"`") {
+			t.Errorf("%s is not in the reference", name)
+		}
+	}
 }
