@@ -44,6 +44,11 @@ func (l *lab) backlogOnce(ctx context.Context, source, targetTemplate database, 
 		}
 		pipelines[who] = p
 	}
+	if r.open != "" {
+		if err := source.exec(ctx, "BEGIN;"+r.open+"; PREPARE TRANSACTION 'open'"); err != nil {
+			return err
+		}
+	}
 	if err := errors.Join(source.exec(ctx, r.changes), source.mark(ctx, 1)); err != nil {
 		return err
 	}
@@ -58,6 +63,11 @@ func (l *lab) backlogOnce(ctx context.Context, source, targetTemplate database, 
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", who, err)
+		}
+	}
+	if r.open != "" {
+		if err := source.exec(ctx, "ROLLBACK PREPARED 'open'"); err != nil {
+			return err
 		}
 	}
 	for _, who := range contenders { // only now, since Lockstep's leaving would add to the others' WAL

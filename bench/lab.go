@@ -23,6 +23,7 @@ var settings = map[string]string{
 	"shared_buffers":            "1GB",
 	"maintenance_work_mem":      "256MB",
 	"max_locks_per_transaction": "512",
+	"max_prepared_transactions": "1",  // which holds a transaction open with no session
 	"track_commit_timestamp":    "on", // for the latency test
 
 	// No background work may fall into one contender's time.

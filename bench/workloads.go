@@ -13,6 +13,7 @@ type workload struct {
 	measure  func(*lab, context.Context, workload, *result) error
 	setup    string // must give the same rows each time, since a backlog runs it on both ends
 	changes  string // one statement, which makes the backlog
+	open     string // a write whose transaction stays open throughout the backlog
 	count    int    // the backlog's changes, the transactions of the latency test, or the tables to create
 	variants []variant
 	headline bool // one of the five backlogs in the geometric mean
@@ -22,10 +23,6 @@ type workload struct {
 func workloads(scale float64) []workload {
 	n := func(full int) int { return max(1, int(float64(full)*scale)) }
 	million, tables := n(1_000_000), n(1000)
-	oneRowUpdates := func(count, keys int) string {
-		return shapes.Transactions(count, fmt.Sprintf(`a := 1 + floor(random() * %d);
-			UPDATE accounts SET balance = balance + i WHERE id = a`, keys))
-	}
 	largeTable := orders(n(5_000_000)) + "CREATE INDEX ON orders (placed_at);"
 	inserts := func(thousands int) string {
 		return shapes.Transactions(thousands, insertOrders+"(i * 1000 - 999, i * 1000) g")
@@ -109,6 +106,10 @@ func workloads(scale float64) []workload {
 	}, append(wideWorkloads(n), selectionWorkloads(n)...)...)
 }
 
+func oneRowUpdates(count, keys int) string {
+	return shapes.Transactions(count, fmt.Sprintf("a := 1 + floor(random() * %d); UPDATE accounts SET balance = balance + i WHERE id = a", keys))
+}
+
 const insertOrders = `INSERT INTO orders
 	SELECT g, mod(g * 7919::bigint, 100000), timestamptz '2025-01-01 00:00+00' + g * interval '1 second',
 		mod(g, 100000) * 0.01, repeat(md5(g::text), 2)
@@ -137,4 +138,3 @@ const bank = `
 	CREATE TABLE history (teller int, branch int, account int, delta int, at timestamp);
 	INSERT INTO branches SELECT generate_series(1, 10), 0;
 	INSERT INTO tellers SELECT generate_series(1, 100), 0;`
-

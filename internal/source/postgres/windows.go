@@ -35,6 +35,7 @@ const (
 	minMessages   = 1000
 	firstMessages = 150_000
 	advanceEvery  = 10 * time.Second
+	weighEvery    = 10 * time.Second
 )
 
 var windowSettings = pg.Settings{
@@ -69,6 +70,46 @@ type windows struct {
 	cancel   context.CancelFunc
 	stopped  chan struct{}
 	failure  error // once stopped
+}
+
+// weighWindows leaves the wire for windows, if it is between transactions in a backlog that they would read faster.
+func (s *stream) weighWindows(ctx context.Context) {
+	w, streaming := s.feed.(*wire)
+	if !streaming || w.pacer.backlogRate.Load() == 0 || s.partial() || len(s.inProgress) > 0 || s.finished() || time.Since(s.weighed) < weighEvery {
+		return
+	}
+	s.weighed = time.Now()
+	var slot *Slot
+	err := w.canary.use(func(conn *pg.Conn) (err error) {
+		slot, err = s.source.ReadSlot(ctx, conn)
+		return err
+	})
+	if err != nil || slot == nil || !slot.worthWindows(s.position, w.pacer.backlogRate.Load()) {
+		return
+	}
+	if windows, err := s.source.openWindows(ctx, s.position, s.text); err == nil { // or else the wire will do
+		w.close()
+		s.feed, s.run = windows, nil
+	}
+}
+
+// leaveWindows is the step that goes back to the wire, once the sink has had all that they brought.
+func (s *stream) leaveWindows(ctx context.Context) (bool, error) {
+	switch {
+	case s.open:
+		return false, fmt.Errorf("%w: %w", errWindowsEnd, pg.ErrRetry)
+	case s.awaited || s.batch.Awaited: // that may have been all that was wanted, and the wire is slow to open
+		return false, nil
+	case s.more || len(s.batch.Transactions) > 0:
+		s.sealed = true
+		return true, nil
+	}
+	windows := s.feed.(*windows)
+	windows.close()
+	if s.feed, s.weighed = nil, time.Now(); windows.failure != nil {
+		s.weighed = s.weighed.Add(time.Hour) // a window that was too large would be so again
+	}
+	return true, s.connect(ctx)
 }
 
 // worthWindows reports whether the backlog after a position is long enough, beside the WAL that would be read again.
