@@ -72,7 +72,7 @@ func pipelineOf(settings config.Config) (*pipeline, error) {
 	case !postgresSyntax.MatchString(settings.Target):
 		return nil, errors.New("the target must be a URL that starts with postgres://, kafka://, s3://, file:///, snowflake://, " +
 			"elasticsearch+https://, opensearch+https:// or https://, or be stdout: with its colon, or PostgreSQL's key=value form")
-	case settings.Sending.Given():
+	case settings.Given():
 		return nil, errors.New("--property, --slot, --publication, --no-copy and --on-gap do not go with a PostgreSQL target")
 	}
 	p, err := pair.New(settings)

@@ -15,20 +15,21 @@ import (
 	"lockstep/internal/pg"
 )
 
-// serverOf returns the server whose URL is given, or else the source.
-func serverOf(cmd *cobra.Command, urls []string) (pg.DB, error) {
+// readSlots reads those of the server whose URL is given, or else the source's.
+func readSlots(cmd *cobra.Command, urls []string) (pg.DB, *health.Server, error) {
 	if len(urls) == 0 {
 		settings, err := config.Load(cmd.Flags())
 		if err != nil {
-			return pg.DB{}, err
+			return pg.DB{}, nil, err
 		}
 		urls = postgresOnly(settings.Source)
 	}
 	dbs, err := parseURLs(urls)
 	if err != nil {
-		return pg.DB{}, err
+		return pg.DB{}, nil, err
 	}
-	return dbs[0], nil
+	s, err := health.Slots(cmd.Context(), dbs[0])
+	return dbs[0], s, err
 }
 
 func slotsCommand() *cobra.Command {
@@ -40,11 +41,7 @@ func slotsCommand() *cobra.Command {
 		Example: "  lockstep slots postgres://app@db/shop\n  lockstep slots drop postgres://app@db/shop old_slot",
 		Args:    atMost(1, "one server's URL"),
 		RunE: func(cmd *cobra.Command, urls []string) error {
-			db, err := serverOf(cmd, urls)
-			if err != nil {
-				return err
-			}
-			s, err := health.Slots(cmd.Context(), db)
+			_, s, err := readSlots(cmd, urls)
 			if err != nil {
 				return err
 			}
@@ -107,11 +104,7 @@ func dropSlotsCommand() *cobra.Command {
 		if len(urls) > 1 || len(names) > 1 || (len(names) == 1) == (inactiveFor > 0) {
 			return errors.New("give the server's URL, and either a slot's name or --inactive-for")
 		}
-		db, err := serverOf(cmd, urls)
-		if err != nil {
-			return err
-		}
-		s, err := health.Slots(cmd.Context(), db)
+		db, s, err := readSlots(cmd, urls)
 		if err != nil {
 			return err
 		}
