@@ -23,6 +23,7 @@ type load struct {
 	source   *pg.Snapshot
 	conn     *pg.Conn // with ordinary planner settings, unlike the sink's
 	copied   bool     // the sink's, when this began
+	starting bool     // the stream starts from this snapshot
 	started  time.Time
 
 	unwanted schema.Set               // what the tables' views keep from the target
@@ -49,7 +50,7 @@ func (s *Sink) Load(ctx context.Context, snapshot *change.Snapshot) error {
 
 // Prepare implements change.Overlapper.
 func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change.Loading, err error) {
-	l := &load{Sink: s, snapshot: snapshot, copied: s.copied, started: time.Now(), moved: map[uint32]bool{}, lapsed: map[uint32]*change.Table{}}
+	l := &load{Sink: s, snapshot: snapshot, copied: s.copied, starting: s.position == 0, started: time.Now(), moved: map[uint32]bool{}, lapsed: map[uint32]*change.Table{}}
 	err = pg.AtOnce(ctx, func(ctx context.Context) (err error) {
 		l.source, err = s.Source.Import(ctx, snapshot.Name)
 		return err
@@ -57,7 +58,7 @@ func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change
 		l.conn, err = s.db.Connect(ctx)
 		return err
 	}, func(ctx context.Context) error {
-		if s.position != 0 {
+		if !l.starting {
 			return nil
 		}
 		s.asOf = l.started // for the rate at which WAL piles up meanwhile
@@ -78,7 +79,15 @@ func (s *Sink) Prepare(ctx context.Context, snapshot *change.Snapshot) (_ change
 }
 
 // Fill uses nothing of the sink's that changes. Its members are its own once the sink has resumed.
-func (l *load) Fill(ctx context.Context) error { return pg.InTurn(ctx, l.fill, l.index) }
+func (l *load) Fill(ctx context.Context) error {
+	if err := l.fill(ctx); err != nil {
+		return err
+	}
+	if !l.starting {
+		return l.index(ctx)
+	}
+	return pg.AtOnce(ctx, l.index, func(ctx context.Context) error { return l.AfterCopy(ctx, l.source) })
+}
 
 func (l *load) Tables() (tables []*change.Table) {
 	for _, member := range l.loading {
@@ -300,12 +309,6 @@ func idsOf(members []*store.Member) []uint32 {
 
 // finish makes the tables ready and stores the position, together.
 func (l *load) finish(ctx context.Context) error {
-	starting := l.position == 0
-	if starting {
-		if err := l.AfterCopy(ctx, l.source); err != nil {
-			return err
-		}
-	}
 	l.conn.Close()
 	l.conn = l.Sink.conn
 	if err := pg.InTurn(ctx, l.begin, l.blend); err != nil {
@@ -330,7 +333,7 @@ func (l *load) finish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if starting {
+	if l.starting {
 		l.position = l.snapshot.Position
 	}
 	l.Sink.copied, l.adopt = true, false

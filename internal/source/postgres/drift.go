@@ -85,27 +85,21 @@ func relaxed(known, today *change.Table) *change.Table {
 // Drift returns the tables that the pipeline should have but does not, or, where DDL is not recorded, has in another
 // shape. Recorded DDL that the stream has yet to deliver shows here too, until it has.
 func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table) ([]uint32, error) {
-	records, err := Records(ctx, conn)
-	if err != nil {
+	known = change.Sources(known)
+	var records bool
+	var suspects []uint32
+	err := conn.Together(ctx, func(ctx context.Context) (err error) {
+		records, err = Records(ctx, conn)
+		return err
+	}, func(ctx context.Context) (err error) {
+		suspects, err = s.suspects(ctx, conn, known)
+		return err
+	})
+	if err != nil || records && len(suspects) == 0 {
 		return nil, err
 	}
-	known = change.Sources(known)
-	var suspects []uint32
-	if records { // spare the server from describing tables that cannot have changed unseen
-		var ids, listings []uint32
-		var owners []string
-		for _, table := range known {
-			if table.Published() || table.Kind != change.Ordinary {
-				ids, listings, owners = append(ids, table.ID), append(listings, table.Listing), append(owners, table.Owner)
-			}
-		}
-		suspects, err = pg.Values[uint32](ctx, conn, `SELECT oid FROM (
-				SELECT c.oid, CASE WHEN relkind <> 'r' THEN 0 WHEN puballtables OR r.xmin = p.xmin THEN 1 ELSE r.oid END AS listing, pg_get_userbyid(relowner)
-				FROM pg_class c LEFT JOIN pg_publication p ON pubname = $1 LEFT JOIN pg_publication_rel r ON prrelid = c.oid AND prpubid = p.oid
-				WHERE `+pg.TablesSQL+` EXCEPT SELECT unnest($2::oid[]), unnest($3::oid[]), unnest($4::name[])) unknown`, s.Publication(), ids, listings, owners)
-		if len(suspects) == 0 {
-			return nil, err
-		}
+	if !records { // any table could have changed unseen
+		suspects = nil
 	}
 	tables, err := conn.Tables(ctx, s.Publication(), suspects...)
 	if err != nil {
@@ -126,4 +120,19 @@ func (s *Source) Drift(ctx context.Context, conn *pg.Conn, known []*change.Table
 		unpublished, err = pg.Values[uint32](ctx, conn, "SELECT oid FROM pg_class c WHERE oid = ANY ($1) AND "+store.NeedSQL+" <> 'impossible'", unpublished)
 	}
 	return append(drifted, unpublished...), err
+}
+
+// suspects returns the tables that are new, or have changed in a way that no event trigger records.
+func (s *Source) suspects(ctx context.Context, conn *pg.Conn, known []*change.Table) ([]uint32, error) {
+	var ids, listings []uint32
+	var owners []string
+	for _, table := range known {
+		if table.Published() || table.Kind != change.Ordinary {
+			ids, listings, owners = append(ids, table.ID), append(listings, table.Listing), append(owners, table.Owner)
+		}
+	}
+	return pg.Values[uint32](ctx, conn, `SELECT oid FROM (
+			SELECT c.oid, CASE WHEN relkind <> 'r' THEN 0 WHEN puballtables OR r.xmin = p.xmin THEN 1 ELSE r.oid END AS listing, pg_get_userbyid(relowner)
+			FROM pg_class c LEFT JOIN pg_publication p ON pubname = $1 LEFT JOIN pg_publication_rel r ON prrelid = c.oid AND prpubid = p.oid
+			WHERE `+pg.TablesSQL+` EXCEPT SELECT unnest($2::oid[]), unnest($3::oid[]), unnest($4::name[])) unknown`, s.Publication(), ids, listings, owners)
 }
