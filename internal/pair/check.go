@@ -75,6 +75,13 @@ func some(items []string) string {
 	return strings.Join(items, ", ")
 }
 
+func tableCount(n int) string {
+	if n == 1 {
+		return "1 table"
+	}
+	return fmt.Sprint(n, " tables")
+}
+
 // Check says whether Run will work, and what it would change. It changes nothing.
 func (p *Pair) Check(ctx context.Context) (Report, error) {
 	l, err := p.open(ctx)
@@ -219,7 +226,7 @@ func (c *checker) readTables(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	if _, err := matching(c.Tables, all); err != nil {
+	if _, err := Matching(c.Tables, all); err != nil {
 		c.add(Obstacle, "correct the pattern", "%v", err)
 	}
 	if c.fresh && len(all) == 0 {
@@ -257,8 +264,8 @@ func (c *checker) schemas(ctx context.Context) error {
 	})
 	if c.fresh {
 		c.add(Change, "", "source: create the schema lockstep, a publication and a replication slot")
-		c.add(Change, "", "target: create the schema lockstep, and whatever it lacks of the source's schema; copy %d tables; guard them against other writers",
-			len(slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary })))
+		c.add(Change, "", "target: create the schema lockstep, and whatever it lacks of the source's schema; copy %s; guard them against other writers",
+			tableCount(len(slices.DeleteFunc(slices.Clone(c.tables), func(t *change.Table) bool { return t.Kind != change.Ordinary }))))
 	}
 	return err
 }

@@ -224,9 +224,9 @@ func (l *link) narrowing(patterns []string) []string {
 	return patterns
 }
 
-// matching returns a test for the tables that patterns choose, or for all if there are none. A pattern that chooses
+// Matching returns a test for the tables that patterns choose, or for all if there are none. A pattern that chooses
 // nothing is a mistake.
-func matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
+func Matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
 	namesOf := func(t *change.Table) []change.Name {
 		return slices.Concat([]change.Name{t.FullName(), t.Source().FullName()}, t.Ancestors, t.Source().Ancestors)
 	}

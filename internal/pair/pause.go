@@ -48,7 +48,12 @@ func (c *cutover) fence(ctx context.Context) error {
 	}
 	// A table made in the last moments has no trigger yet, and so may have writers of its own.
 	return c.from.write(ctx, func(conn *pg.Conn) error {
-		tables, err := c.engine.source.Tables(ctx, conn)
+		ids, err := pg.Values[uint32](ctx, conn, `SELECT oid FROM pg_class c WHERE relkind IN ('r', 'p') AND `+pg.UsersSQL+`
+			EXCEPT SELECT tgrelid FROM pg_trigger WHERE tgname = $1 AND tgenabled = 'A'`, store.GuardName(c.id()))
+		if len(ids) == 0 {
+			return err
+		}
+		tables, err := c.engine.source.TablesAmong(ctx, conn, ids)
 		if err != nil {
 			return err
 		}

@@ -79,7 +79,7 @@ func (l *link) planResync(ctx context.Context) (plan []string, chosen func(*chan
 	if err != nil {
 		return nil, nil, err
 	}
-	if chosen, err = matching(l.narrowing(l.Tables), store.TablesOf(members)); err != nil {
+	if chosen, err = Matching(l.narrowing(l.Tables), store.TablesOf(members)); err != nil {
 		return nil, nil, err
 	}
 	history, err := l.stream().History(ctx)
@@ -102,7 +102,7 @@ func (l *link) planResync(ctx context.Context) (plan []string, chosen func(*chan
 			count++
 		}
 	}
-	return append(plan, fmt.Sprintf("Compare %d tables on %s with %s, and change or delete the rows that differ.", count, l.to.db.Label, l.from.db.Label)), chosen, nil
+	return append(plan, fmt.Sprintf("Compare %s on %s with %s, and change or delete the rows that differ.", tableCount(count), l.to.db.Label, l.from.db.Label)), chosen, nil
 }
 
 // adoptAgain lets the next Load take over rows that it did not write. After a break in history it also forgets all that

@@ -53,8 +53,3 @@ func (c *checker) identitiesAlone(ctx context.Context) error {
 func Measure(slot *source.Slot, budget int64, position change.LSN, asOf *time.Time) WAL {
 	return measure(slot, budget, position, asOf, nil)
 }
-
-// Matching returns a test for the tables that patterns choose. A pattern that chooses nothing is a mistake.
-func Matching(patterns []string, tables []*change.Table) (func(*change.Table) bool, error) {
-	return matching(patterns, tables)
-}

@@ -145,7 +145,7 @@ func (s *subscribed) pairs(ctx context.Context, c *reconcile.Comparison, pattern
 	if err != nil {
 		return nil, err
 	}
-	chosen, err := matching(patterns, tables)
+	chosen, err := Matching(patterns, tables)
 	if err != nil {
 		return nil, err
 	}

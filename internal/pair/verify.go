@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 
 	"lockstep/internal/change"
 	"lockstep/internal/pg"
 	"lockstep/internal/reconcile"
 	"lockstep/internal/schema"
-	sink "lockstep/internal/sink/postgres"
 	"lockstep/internal/store"
 )
 
@@ -80,7 +78,7 @@ func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification
 		return nil, err
 	}
 	options.Tables = l.narrowing(options.Tables)
-	chosen, err := matching(options.Tables, store.TablesOf(members))
+	chosen, err := Matching(options.Tables, store.TablesOf(members))
 	if err != nil {
 		return nil, err
 	}
@@ -91,9 +89,11 @@ func (l *link) verify(ctx context.Context, options VerifyOptions) (*Verification
 		return nil, err
 	}
 	if found := result.Differences; options.Repair && len(found) > 0 {
-		differs := func(t *change.Table) bool {
-			return slices.ContainsFunc(found, func(d TableDifference) bool { return d.id == t.ID })
+		ids := map[uint32]bool{}
+		for _, d := range found {
+			ids[d.id] = true
 		}
+		differs := func(t *change.Table) bool { return ids[t.ID] }
 		v.repair = differs
 		again, err := v.compare(ctx, differs, false)
 		if err != nil {
@@ -222,78 +222,6 @@ func (v *verifier) compare(ctx context.Context, chosen func(*change.Table) bool,
 	return nil, errors.New("the schema keeps changing during the comparison; try again when migrations are over")
 }
 
-// compareSchemas reports true if it has to be done again.
-func (v *verifier) compareSchemas(ctx context.Context, at *view, chosen func(*change.Table) bool, result *Verification) (bool, error) {
-	want, have, err := sink.Plans(ctx, at.source, at.target, at.Tables, v.selection(v.from))
-	if errors.Is(err, pg.ErrRetry) {
-		slog.Info("the schema could not be read this time", "because", err)
-		return true, nil
-	} else if err != nil {
-		return false, err
-	}
-	kept, picked := schema.Set{}, schema.Set{}
-	var tables []*change.Table
-	for _, m := range at.members {
-		kept[schema.TableKey(m.Table)], picked[schema.TableKey(m.Table)] = m.Kept, chosen(m.Table)
-		if chosen(m.Table) {
-			tables = append(tables, m.Table)
-		}
-	}
-	if len(v.Tables) > 0 {
-		theirs := want.Belongings(func(e *schema.Entry) bool { return picked[e.Key] })
-		want = want.Where(func(e *schema.Entry) bool { return theirs[e.Key] })
-	}
-	ignored := schema.Set{} // what is held is different on purpose
-	for _, hold := range at.holds {
-		key := schema.Key{Kind: hold.Kind, Schema: hold.Schema, Name: hold.Table + " " + hold.Name}
-		if hold.Kind == "ROW SECURITY" {
-			key = schema.Key{Kind: "TABLE", Schema: hold.Schema, Name: hold.Table}
-		}
-		ignored[key] = true
-	}
-	for _, e := range want {
-		ignored[e.Key] = ignored[e.Key] || e.Kind == "COMMENT" && slices.ContainsFunc(e.Needs, func(k schema.Key) bool { return k.Kind == "FK CONSTRAINT" && ignored[k] })
-	}
-	// A table that was there before is used as it is, and the target may add to any. Neither should come as a surprise.
-	asItIs := want.Belongings(func(e *schema.Entry) bool { return kept[e.Key] && e.Kind == "TABLE" })
-	differences := schema.Compare(want.Without(ignored).Without(asItIs), have)
-	var notes []string
-	for _, d := range schema.Compare(want.Without(ignored).Where(func(e *schema.Entry) bool { return asItIs[e.Key] }), have) {
-		notes = append(notes, fmt.Sprintf("%s is %s, whose own table is used as it is", d.Object, d.Problem))
-	}
-	attached := have.Belongings(func(e *schema.Entry) bool { return picked[e.Key] })
-	for _, e := range have.Without(want.Keys()).Where(func(e *schema.Entry) bool { return attached[e.Key] }) {
-		notes = append(notes, fmt.Sprintf("%s is only on the target", e.Key))
-	}
-	var targets map[change.Name]*change.Table
-	err = at.target.Read(ctx, func(conn *pg.Conn) error {
-		all, err := conn.Tables(ctx, "")
-		targets = pg.ByName(all)
-		return err
-	})
-	if err != nil {
-		return false, err
-	}
-	current := pg.ByID(at.Tables)
-	for _, table := range tables {
-		key, now := schema.TableKey(table), current[table.ID]
-		switch there := targets[table.FullName()]; {
-		case now == nil, now.Kind == change.Materialized && v.selection(v.from).Hides():
-		case there == nil && (ignored[key] || asItIs[key] || table.Extension):
-			differences = append(differences, schema.Difference{Object: key.String(), Problem: "missing on the target"})
-		case there != nil:
-			differences = append(differences, schema.Columns(now, there, !kept[key])...)
-		}
-	}
-	if len(differences) > 0 {
-		if altered, err := at.Altered(ctx); altered || err != nil {
-			return true, err
-		}
-	}
-	result.Schema, result.Notes = append(result.Schema, differences...), append(result.Notes, notes...)
-	return false, nil
-}
-
 // compareRows returns the tables that have to be compared again.
 func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*change.Table) bool, result *Verification) (map[uint32]bool, error) {
 	var tables []*change.Table
@@ -321,7 +249,7 @@ func (v *verifier) compareRows(ctx context.Context, at *view, chosen func(*chang
 			if err == nil {
 				unsent, err = v.onlyUnsent(ctx, at, comparison, d)
 			}
-			if err == nil {
+			if err == nil && (pg.HasOwnTypes(d.Source) || pg.HasOwnTypes(d.Target)) {
 				d.Moved, err = at.typesMoved(ctx)
 			}
 		}

@@ -71,6 +71,11 @@ func (c *Conn) tables(ctx context.Context, publication, which string, args ...an
 	return tables, err
 }
 
+// HasOwnTypes reports whether any of a table's columns has a type that DDL could change.
+func HasOwnTypes(table *change.Table) bool {
+	return slices.ContainsFunc(table.Columns, func(c change.Column) bool { return !c.BuiltIn() })
+}
+
 // ByName indexes tables by their names.
 func ByName(tables []*change.Table) map[change.Name]*change.Table {
 	index := make(map[change.Name]*change.Table, len(tables))

@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -177,6 +178,9 @@ func (s *Snapshot) enter(ctx context.Context, conn *Conn, table *change.Table) (
 		return true, conn.Run(ctx, strings.Join(statements, "; "))
 	}
 	table = table.Source()
+	if sql := conn.keepMemoryOnce(); sql != "" {
+		statements = append(statements, sql)
+	}
 	statements = append(statements, "LOCK ONLY "+table.Quoted()+" IN ACCESS SHARE MODE", "SELECT pg_relation_filenode("+Literal(table.Quoted())+")")
 	pipeline := conn.PgConn().StartPipeline(ctx)
 	defer pipeline.Close()
@@ -190,7 +194,7 @@ func (s *Snapshot) enter(ctx context.Context, conn *Conn, table *change.Table) (
 		switch result, err = pipeline.GetResults(); result := result.(type) {
 		case *pgconn.ResultReader:
 			for result.NextRow() {
-				file = string(result.Values()[0])
+				file = string(bytes.Join(result.Values(), nil)) // the last row is the one that counts
 			}
 			_, err = result.Close()
 		case *pgconn.StatementDescription:

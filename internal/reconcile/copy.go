@@ -45,9 +45,6 @@ func (p Pipe) Send(ctx context.Context, where string, take func(rows func(io.Wri
 	}
 	var targetErr error
 	err = p.Source.ReadTable(ctx, p.Table, func(source *pg.Conn) (sourceErr error) {
-		if err := source.KeepMemory(ctx); err != nil {
-			return err
-		}
 		targetErr = take(func(to io.Writer) error {
 			out := &throttle{ctx: ctx, to: to, limit: p.Limit}
 			if to = out; p.Table.Masked() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -37,7 +38,7 @@ const perQuery = 200
 
 // Read returns the chosen sequences. One that is owned by a table outside the pipeline is not chosen.
 func (s *Syncer) Read(ctx context.Context, source, target *pg.Conn) ([]Pair, error) {
-	ours, theirs, err := listBoth(ctx, source, target)
+	ours, theirs, err := listBoth(ctx, source, target, !s.Selection.AllTables())
 	if err != nil {
 		return nil, err
 	}
@@ -89,7 +90,7 @@ func (s *Syncer) Newcomers() bool {
 
 // Lacking returns the chosen sequences that belong to no table and that the target lacks.
 func Lacking(ctx context.Context, source, target *pg.Conn, selection config.Selection) ([]change.Name, error) {
-	ours, theirs, err := listBoth(ctx, source, target)
+	ours, theirs, err := listBoth(ctx, source, target, false)
 	if err != nil {
 		return nil, err
 	}
@@ -126,68 +127,100 @@ func (l listed) onTarget(selection config.Selection) change.Name {
 	return selection.TableName(l.Name)
 }
 
-func listBoth(ctx context.Context, source, target *pg.Conn) (ours, theirs []listed, err error) {
+// listBoth finds out which tables the target's sequences serve only if asked to.
+func listBoth(ctx context.Context, source, target *pg.Conn, serves bool) (ours, theirs []listed, err error) {
 	err = pg.Together(ctx, []*pg.Conn{source, target}, func(ctx context.Context) (err error) {
-		ours, err = list(ctx, source)
+		ours, err = list(ctx, source, false)
 		return err
 	}, func(ctx context.Context) (err error) {
-		theirs, err = list(ctx, target)
+		theirs, err = list(ctx, target, serves)
 		return err
 	})
 	return ours, theirs, err
 }
 
-func list(ctx context.Context, conn *pg.Conn) ([]listed, error) {
+func list(ctx context.Context, conn *pg.Conn, serves bool) ([]listed, error) {
 	return pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
 			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
-			(SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_class WHERE oid = owner), (SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
-				WHERE t.oid = owner AND t.relkind = 'r' AND NOT t.relispartition
+			(SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_class WHERE oid = owner),
+			(SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
+				WHERE $1 AND t.oid = owner AND t.relkind = 'r' AND NOT t.relispartition
 					AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = t.oid AND tgname ^@ 'lockstep_')
 					AND NOT EXISTS (SELECT FROM pg_depend JOIN pg_attrdef d ON d.oid = objid
 						WHERE (refclassid, refobjid, classid) = (c.tableoid, c.oid, d.tableoid) AND adrelid <> t.oid))
 		FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n ON n.oid = relnamespace
 		LEFT JOIN LATERAL (SELECT refobjid FROM pg_depend
 			WHERE (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid) AND deptype IN ('a', 'i') LIMIT 1) AS owners(owner) ON true
-		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`)
+		WHERE `+pg.UsersSQL+` AND NOT (relpersistence = 'u' AND pg_is_in_recovery()) ORDER BY 1, 2`, serves)
 }
 
 // impatient keeps a statement that locks many sequences from deadlocking with a migration.
 const impatient = "SET LOCAL lock_timeout = '100ms';"
 
-// read selects from each sequence, because pg_sequences shows NULL both for one that is unused and one that is hidden.
+// read returns the sequences with their values.
 func read(ctx context.Context, conn *pg.Conn, all []listed) ([]Sequence, error) {
 	if len(all) == 0 {
 		return nil, nil
 	}
-	var sequences []Sequence
-	for some := range slices.Chunk(all, perQuery) {
-		var script strings.Builder
-		for _, l := range some {
-			if !l.Readable {
-				return nil, &change.Stop{Cause: fmt.Sprintf("cannot read the sequence %s on the %s", l.Name, conn.DB.Role),
-					Remedy: fmt.Sprintf("GRANT SELECT ON %s TO %s, or leave it out with --exclude-sequence", l.Name, change.Quote(conn.DB.User))}
-			}
-			script.WriteString("SELECT last_value, is_called FROM " + l.Quoted() + ";")
+	sequences := make([]Sequence, len(all))
+	var hidden []string
+	for i, l := range all {
+		if sequences[i] = l.Sequence; !l.Readable {
+			hidden = append(hidden, l.Name.String())
 		}
-		results, err := conn.PgConn().Exec(ctx, impatient+script.String()).ReadAll()
-		if err != nil {
+	}
+	if len(hidden) > 0 {
+		cause := fmt.Sprintf("cannot read the sequence %s on the %s", hidden[0], conn.DB.Role)
+		if len(hidden) > 1 {
+			cause += fmt.Sprintf(", nor %d more", len(hidden)-1)
+		}
+		return nil, &change.Stop{Cause: cause, Remedy: fmt.Sprintf("GRANT SELECT ON %s TO %s, or leave sequences out with --exclude-sequence",
+			strings.Join(hidden[:min(len(hidden), perQuery)], ", "), change.Quote(conn.DB.User))}
+	}
+	for some := range slices.Chunk(sequences, perQuery) {
+		if err := readValues(ctx, conn, some); err != nil {
 			return nil, busy(err)
-		}
-		for i, l := range some {
-			row := results[1+i].Rows[0]
-			if _, err := fmt.Sscan(string(row[0]), &l.Last); err != nil {
-				return nil, err
-			}
-			l.Called = row[1][0] == 't'
-			sequences = append(sequences, l.Sequence)
 		}
 	}
 	return sequences, recall(ctx, conn, sequences)
 }
 
+// readValues asks for all of them at once, which tells nothing of one that is unused, and then selects from those.
+func readValues(ctx context.Context, conn *pg.Conn, sequences []Sequence) error {
+	ids := make([]string, len(sequences))
+	for i, sequence := range sequences {
+		ids[i] = fmt.Sprint(sequence.ID)
+	}
+	results, err := conn.PgConn().Exec(ctx, impatient+"SELECT pg_sequence_last_value(unnest('{"+strings.Join(ids, ",")+"}'::oid[]))").ReadAll()
+	if err != nil {
+		return err
+	}
+	var unused []*Sequence
+	var script strings.Builder
+	for i, row := range results[1].Rows {
+		sequence := &sequences[i]
+		if sequence.Called = len(row[0]) > 0; !sequence.Called {
+			unused = append(unused, sequence)
+			script.WriteString("SELECT last_value, is_called FROM " + sequence.Quoted() + ";")
+		} else if sequence.Last, err = strconv.ParseInt(string(row[0]), 10, 64); err != nil {
+			return err
+		}
+	}
+	if len(unused) == 0 {
+		return nil
+	}
+	results, err = conn.PgConn().Exec(ctx, impatient+script.String()).ReadAll()
+	for i := 0; i < len(unused) && err == nil; i++ {
+		row := results[1+i].Rows[0]
+		unused[i].Called = row[1][0] == 't'
+		unused[i].Last, err = strconv.ParseInt(string(row[0]), 10, 64)
+	}
+	return err
+}
+
 // busy marks the errors that DDL on a sequence causes for a moment.
 func busy(err error) error {
-	if pg.Is(err, pg.LockNotAvailable, pg.UndefinedTable, pg.UndefinedColumn, pg.UnknownSchema, pg.ClassData) {
+	if pg.Is(err, pg.LockNotAvailable, pg.UndefinedTable, pg.UndefinedColumn, pg.UnknownSchema, pg.ClassData, pg.InternalError) {
 		return fmt.Errorf("%w: %w", err, change.ErrMoved)
 	}
 	return err

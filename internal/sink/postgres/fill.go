@@ -57,13 +57,13 @@ func (l *load) fill(ctx context.Context) error {
 		return err
 	}
 	var typesMoved bool
-	if slices.ContainsFunc(tables, (*filling).hasOwnTypes) {
+	if slices.ContainsFunc(tables, func(f *filling) bool { return pg.HasOwnTypes(f.Table) }) {
 		if typesMoved, err = l.source.TypesMoved(ctx); err != nil {
 			return err
 		}
 	}
 	for _, f := range tables {
-		if errors.Is(f.err, change.ErrMoved) || typesMoved && f.hasOwnTypes() {
+		if errors.Is(f.err, change.ErrMoved) || typesMoved && pg.HasOwnTypes(f.Table) {
 			err = l.postpone(ctx, f.Member, "its schema changed while it was being read")
 		} else if f.err != nil {
 			err = &change.Stop{Table: f.Table.String(), Position: l.snapshot.Position, Cause: "cannot copy a table: " + explainCopy(f.err),
@@ -74,10 +74,6 @@ func (l *load) fill(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (f *filling) hasOwnTypes() bool {
-	return slices.ContainsFunc(f.Table.Columns, func(c change.Column) bool { return !c.BuiltIn() })
 }
 
 func explainCopy(err error) string {

@@ -148,9 +148,11 @@ func (l *load) laterSequences(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	wanted := want.Needed(want.Belongings(func(e *schema.Entry) bool {
-		return e.Kind == "SEQUENCE" && slices.Contains(names, change.Name{Schema: e.Schema, Name: e.Name})
-	}))
+	lacking := schema.Set{}
+	for _, name := range names {
+		lacking[schema.Key{Kind: "SEQUENCE", Schema: name.Schema, Name: name.Name}] = true
+	}
+	wanted := want.Needed(want.Belongings(func(e *schema.Entry) bool { return lacking[e.Key] }))
 	missing := want.Without(have.Keys()).Where(func(e *schema.Entry) bool { return wanted[e.Key] })
 	return missing.Create(ctx, l.conn, (*schema.Entry).Explain)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 
 	"lockstep/internal/change"
@@ -90,4 +91,48 @@ func (s *Sink) remember(ctx context.Context, conn *pg.Conn, commands ...*change.
 	}
 	return conn.Run(ctx, `INSERT INTO lockstep.history (pipeline, command, statement) SELECT $1, unnest($2::bigint[]), unnest($3::text[])
 		ON CONFLICT DO NOTHING`, s.ID, ids, texts)
+}
+
+// Invalidate marks the chosen tables as needing a Load. A reason makes it count as a re-copy.
+func (s *Sink) Invalidate(ctx context.Context, reason string, chosen func(*change.Table) bool) error {
+	return s.conn.Atomically(ctx, func() error {
+		if err := s.conn.Run(ctx, s.assertEpoch()); err != nil {
+			return err
+		}
+		return s.invalidate(ctx, s.conn, reason, s.memberList(func(m *store.Member) bool { return m.Table.Kind == change.Ordinary && chosen(m.Table) })...)
+	})
+}
+
+func (s *Sink) invalidate(ctx context.Context, conn *pg.Conn, reason string, members ...*store.Member) error {
+	if err := s.mayOverwrite(reason, members...); err != nil {
+		return err
+	}
+	recopies := 0
+	for _, member := range members {
+		if member.State != store.Ready {
+			continue
+		}
+		member.State, member.Reason = store.Waiting, reason
+		s.unready, s.shareAt = s.unready+1, 1
+		if reason != "" {
+			recopies++
+			slog.Info("the table will be reconciled", "table", member.Table, "because", reason)
+		}
+	}
+	if err := store.SaveMembers(ctx, conn, s.ID, members...); err != nil || recopies == 0 {
+		return err
+	}
+	return store.Update(ctx, conn, s.ID, "recopies = recopies + $2, verified_at = NULL", recopies)
+}
+
+// Abandon gives up the position, so that the next Load reconciles every table with a new stream's first snapshot.
+func (s *Sink) Abandon(ctx context.Context, reason string) error {
+	if err := s.conn.Run(ctx, "BEGIN"); err != nil {
+		return err
+	}
+	if err := s.Invalidate(ctx, reason, func(*change.Table) bool { return true }); err != nil {
+		return err
+	}
+	s.position = 0
+	return s.commit(ctx, true)
 }

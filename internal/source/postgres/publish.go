@@ -157,7 +157,7 @@ func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
 	for _, need := range needs {
 		needy[need.ID], lacking = need, append(lacking, need.ID)
 	}
-	tables, err := s.tablesAmong(ctx, conn, lacking)
+	tables, err := s.TablesAmong(ctx, conn, lacking)
 	if err != nil {
 		return err
 	}

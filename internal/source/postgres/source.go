@@ -48,11 +48,11 @@ func (s *Source) Selects(table *change.Table) bool { return s.Selection.Chooses(
 // Tables returns the tables that belong to the pipeline: those that the patterns choose, and those that they chose
 // under an earlier name and so are still published.
 func (s *Source) Tables(ctx context.Context, conn *pg.Conn) ([]*change.Table, error) {
-	return s.tablesAmong(ctx, conn, nil)
+	return s.TablesAmong(ctx, conn, nil)
 }
 
-// tablesAmong looks only at the tables with these IDs, if there are any.
-func (s *Source) tablesAmong(ctx context.Context, conn *pg.Conn, ids []uint32) ([]*change.Table, error) {
+// TablesAmong looks only at the tables with these IDs, if there are any.
+func (s *Source) TablesAmong(ctx context.Context, conn *pg.Conn, ids []uint32) ([]*change.Table, error) {
 	tables, err := conn.Tables(ctx, s.Publication(), ids...)
 	return slices.DeleteFunc(tables, func(t *change.Table) bool { return !t.Published() && !s.Selects(t) }), err
 }
