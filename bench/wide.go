@@ -11,6 +11,7 @@ func wideWorkloads(n func(int) int) (all []workload) {
 		}
 		all = append(all, first, workload{name: "wide/backlog-" + shape.Name, measure: (*lab).backlog, setup: shape.Setup, changes: shape.Changes})
 	}
+	all = append(all, commandWorkloads(n)...)
 	return append(all, workload{name: "wide/backlog-open-transaction", measure: (*lab).backlog, setup: accounts(n(1_000_000)),
 		open: "INSERT INTO accounts VALUES (0, 0, 0, '')", changes: oneRowUpdates(n(400_000), n(1_000_000))})
 }
