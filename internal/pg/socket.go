@@ -2,8 +2,10 @@ package pg
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -21,12 +23,17 @@ const (
 	copyLimit = 2 * time.Minute
 )
 
+const hearEvery = 10 * time.Millisecond
+
 var errHalfOpen = errors.New("the connection has gone silent, and the server is not working for it")
 
 // socket is a net.Conn that can tell how long it has been stuck.
 type socket struct {
 	net.Conn
-	in *bufio.Reader // pgconn and TLS ask for only a few kilobytes at a time
+	turn  sync.Mutex    // to read
+	in    *bufio.Reader // pgconn and TLS ask for only a few kilobytes at a time
+	early bytes.Buffer  // see hear
+
 	// A replication stream sends status updates all the time, and those succeed whether or not anyone hears them.
 	ignoreWrites bool
 	process      atomic.Uint32
@@ -44,7 +51,12 @@ func newSocket(raw net.Conn, replication bool) *socket {
 }
 
 func (s *socket) Read(p []byte) (int, error) {
-	if pause := s.pause.Load(); pause > 0 && s.in.Buffered() == 0 && s.dry() {
+	s.turn.Lock()
+	defer s.turn.Unlock()
+	if s.early.Len() > 0 {
+		return s.early.Read(p)
+	}
+	if pause := s.pause.Load(); pause > 0 && s.dry() {
 		time.Sleep(time.Duration(pause))
 	}
 	s.reading.Add(1)
@@ -56,7 +68,7 @@ func (s *socket) Read(p []byte) (int, error) {
 
 // dry reports whether a read would block.
 func (s *socket) dry() (dry bool) {
-	if conn, ok := s.Conn.(syscall.Conn); ok {
+	if conn, ok := s.Conn.(syscall.Conn); ok && s.in.Buffered() == 0 {
 		if raw, err := conn.SyscallConn(); err == nil {
 			_ = raw.Control(func(fd uintptr) {
 				_, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK)
@@ -78,6 +90,11 @@ func (s *socket) Write(p []byte) (written int, err error) {
 	const slice = 256 << 10
 	s.writing.Add(1)
 	defer s.writing.Add(-1)
+	if !s.ignoreWrites { // a stream's reader decides for itself how much to take in
+		var done atomic.Bool
+		defer done.Store(true)
+		defer time.AfterFunc(hearEvery, func() { s.hear(&done) }).Stop()
+	}
 	for written < len(p) && err == nil {
 		var n int
 		n, err = s.Conn.Write(p[written:min(len(p), written+slice)])
@@ -87,6 +104,22 @@ func (s *socket) Write(p []byte) (written int, err error) {
 		}
 	}
 	return written, s.explain(err)
+}
+
+// hear takes in the server's answers while a write is stuck. Many statements may be sent before any answer is read, and a
+// server that cannot write stops reading.
+func (s *socket) hear(done *atomic.Bool) {
+	for ; !done.Load(); time.Sleep(hearEvery) {
+		if !s.turn.TryLock() { // someone is reading
+			continue
+		}
+		for err := error(nil); err == nil && !s.dry(); {
+			if _, err = s.in.Peek(1); err == nil {
+				_, err = io.CopyN(&s.early, s.in, int64(s.in.Buffered()))
+			}
+		}
+		s.turn.Unlock()
+	}
 }
 
 func (s *socket) explain(err error) error {

@@ -49,7 +49,7 @@ type expectation struct {
 // anyRows is an expectation that always holds.
 const anyRows = -1
 
-// maxInFlight keeps the answers small enough for the socket's buffers, so that neither side can block the other.
+// maxInFlight bounds the answers that wait in memory, and the work that follows a failure.
 const maxInFlight = 1000
 
 var errRowCount = errors.New("a row is missing on the target")

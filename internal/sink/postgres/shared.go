@@ -50,11 +50,10 @@ func (s *Sink) compare(ctx context.Context, t *table) error {
 		return watched && !slices.Equal(x.Columns, key) || slices.ContainsFunc(x.Columns, func(name string) bool { return t.column(name).Generated })
 	})
 	t.key, t.access = nil, byScan
-	t.chooseIndex()
+	t.chooseKey()
 	if watched && t.key == nil {
 		return &change.Stop{Table: table.String(), Cause: "the table's key here has a column that the other end does not send", Remedy: "give it the same key on both ends"}
 	}
-	t.values = slices.DeleteFunc(slices.Clone(t.writes), func(i int) bool { return slices.Contains(t.key, i) })
 	t.shared = &sharedTable{policy: s.policyOf(table), relation: relation, watched: watched, pipeline: s.ID}
 	return nil
 }

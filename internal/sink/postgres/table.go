@@ -103,10 +103,15 @@ func (s *Sink) newTable(ctx context.Context, layout *change.Layout, d *descripti
 			t.key = append(t.key, i)
 		}
 	}
+	t.chooseKey()
+	return t, nil
+}
+
+// chooseKey settles how rows are found, and all that follows from it.
+func (t *table) chooseKey() {
 	t.chooseIndex()
 	t.keyEnd = fieldsEnd(t.identity())
 	t.values = slices.DeleteFunc(slices.Clone(t.writes), func(i int) bool { return slices.Contains(t.key, i) })
-	return t, nil
 }
 
 // fieldsEnd returns how many of a row's values take in all of these fields.

@@ -170,7 +170,7 @@ func (s *stream) row(data []byte) (err error) {
 			err = s.span.note(m, len(data))
 		}
 		s.add(change.Change{Op: change.Op(m.tag), Layout: r.layout, Old: m.old, New: m.new})
-		s.sealed = s.sealed || s.bytes >= 2*batchBytes || len(s.batch.Changes) >= 2*batchChanges
+		s.sealed = s.sealed || s.span != nil && s.full() || s.bytes >= 2*batchBytes || len(s.batch.Changes) >= 2*batchChanges
 		return err
 	}
 	switch {
