@@ -25,6 +25,7 @@ const (
 var expectedRecopies = map[string]int{
 	"ddl-cascades-and-sessions": 4, // an OID, a volatile operator, a volatile cast and a temporary sequence give the new values
 	"ddl-partition-maintenance": 2, // two partitions with rows get the time of day in a rewrite, which keeps no record of it
+	"ddl-awkward-spellings":     2, // long_named and données get random values
 	"ddl-clock-values":          1, // the text "now" in loose becomes a time
 	"ddl-repairs-and-backfills": 2, // coded is converted by a temporary function, and legacy gets random values
 	"ddl-volatile-defaults":     3, // filled, gains_key and rekeyed get random values

@@ -87,8 +87,8 @@ func subjectOf(s sqltext.Statement) (name, rest sqltext.Statement) {
 	if at < 0 {
 		return s.Until(0), s.Until(0)
 	}
-	name, rest = s.From(at+1).Skip("if", "not", "exists").Skip("if", "exists").Skip("only").Name()
-	return name, rest.Skip("*")
+	name, rest = s.From(at+1).Skip("if", "not", "exists").Skip("if", "exists").Skip("only", "(").Skip("only").Name()
+	return name, rest.Skip("*").Skip(")")
 }
 
 // statement returns what is left of one, which may be nothing.

@@ -4,6 +4,7 @@ package sqltext
 
 import (
 	"regexp"
+	"strconv"
 	"strings"
 )
 
@@ -61,6 +62,10 @@ func Lex(text string, backslashes bool) (tokens []Token, whole bool) {
 			token.Kind, size = String, quoteSize(rest, 1, true)
 		case c == '"':
 			token.Kind, size = Quoted, quoteSize(rest, 0, false)
+		case c|0x20 == 'u' && strings.HasPrefix(rest[1:], `&"`):
+			if token.Kind, size = Quoted, quoteSize(rest, 2, false); size > 0 {
+				size += len(escapeClause.FindString(rest[size:]))
+			}
 		case c == '$' && dollarTag(rest) != "":
 			token.Kind, size = String, dollarSize(rest)
 		case isLetter(c):
@@ -89,18 +94,54 @@ func Lex(text string, backslashes bool) (tokens []Token, whole bool) {
 }
 
 func valueOf(kind Kind, text string) string {
-	switch kind {
-	case Word: // the server folds only ASCII letters
-		return strings.Map(func(r rune) rune {
+	switch {
+	case kind == Word: // the server folds only ASCII letters
+		text = strings.Map(func(r rune) rune {
 			if 'A' <= r && r <= 'Z' {
 				return r | 0x20
 			}
 			return r
 		}, text)
-	case Quoted:
-		return strings.ReplaceAll(text[1:len(text)-1], `""`, `"`)
-	default:
+	case kind != Quoted:
 		return text
+	case text[0] == '"':
+		text = strings.ReplaceAll(text[1:len(text)-1], `""`, `"`)
+	default:
+		text = unescapeName(text)
+	}
+	if len(text) > longestName {
+		return strings.ToValidUTF8(text[:longestName], "")
+	}
+	return text
+}
+
+// longestName is how many bytes of an identifier the server keeps.
+const longestName = 63
+
+var escapeClause = regexp.MustCompile(`^(?i)\s*uescape\s*'[^']'`)
+
+// unescapeName reads U&"...", which spells characters as \XXXX or \+XXXXXX, or with what UESCAPE puts for the backslash.
+func unescapeName(text string) string {
+	end, escape := quoteSize(text, 2, false), `\`
+	if clause := text[end:]; clause != "" {
+		escape = clause[strings.IndexByte(clause, '\'')+1 : len(clause)-1]
+	}
+	var name []rune
+	for rest := strings.ReplaceAll(text[3:end-1], `""`, `"`); ; {
+		plain, after, found := strings.Cut(rest, escape)
+		if name = append(name, []rune(plain)...); !found {
+			return string(name)
+		}
+		digits := 4
+		if strings.HasPrefix(after, "+") {
+			after, digits = after[1:], 6
+		}
+		digits = min(digits, len(after))
+		if code, err := strconv.ParseUint(after[:digits], 16, 31); err == nil {
+			name, rest = append(name, rune(code)), after[digits:]
+		} else {
+			name, rest = append(name, []rune(escape)...), strings.TrimPrefix(after, escape)
+		}
 	}
 }
 

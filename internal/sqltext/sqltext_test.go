@@ -92,6 +92,19 @@ func TestRedact(t *testing.T) {
 	}
 }
 
+func TestLongAndEscapedNames(t *testing.T) {
+	for text, want := range map[string]string{
+		`U&"d\0061t\+000061 \\ """`: `data \ "`,
+		`u&"!00e9\" UESCAPE '!'`:    `é\`,
+		strings.Repeat("A", 70):     strings.Repeat("a", 63),
+		strings.Repeat("é", 40):     strings.Repeat("é", 31),
+	} {
+		if tokens := Parse(text).Tokens; len(tokens) != 1 || tokens[0].Value != want {
+			t.Errorf("%s gives %+v, want %s", text, tokens, want)
+		}
+	}
+}
+
 // Any text can be taken apart, and a statement that is cut out of it reads the same by itself.
 func FuzzSplit(f *testing.F) {
 	for _, test := range splits {
@@ -100,6 +113,7 @@ func FuzzSplit(f *testing.F) {
 	for _, text := range roleStatements {
 		f.Add(text, false)
 	}
+	f.Add(`ALTER TABLE U&"!0061!+000062" UESCAPE '!' ADD c int`, false)
 	f.Fuzz(func(t *testing.T, text string, backslashes bool) {
 		Redact(text)
 		if mapped := MapRoles(text, map[string]string{"\x00": "absent"}); mapped != text && !strings.Contains(text, "\x00") {

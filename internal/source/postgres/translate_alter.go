@@ -14,9 +14,9 @@ import (
 
 func (t *translation) alterTable() {
 	s := t.statement
-	_, actions := s.From(2).Skip("if", "exists").Skip("only").Name()
+	_, actions := s.From(2).Skip("if", "exists").Skip("only").Skip("(").Name()
 	edits := t.bound(s)
-	for _, action := range actions.Skip("*").List() {
+	for _, action := range actions.Skip("*").Skip(")").List() {
 		switch last := len(action.Tokens) - 1; {
 		case action.Starts("detach", "partition") && action.At(last).Is("concurrently", "finalize") && last > 2:
 			edits = append(edits, sqltext.Replacement{Of: action.From(last)}) // it cannot run in a transaction
@@ -107,8 +107,11 @@ func (t *translation) added(name string) (found *change.Column) {
 // defaultOf returns the expression after DEFAULT in a column's definition, if any.
 func defaultOf(column sqltext.Statement) sqltext.Statement {
 	start := column.Find("default")
-	if start < 0 || column.At(start-1).Is("by", "set", "compression", "storage") {
+	if start < 0 {
 		return sqltext.Statement{}
+	}
+	if column.At(start-1).Is("by", "set", "compression", "storage") { // another clause's word
+		return defaultOf(column.From(start + 1))
 	}
 	expression, cases := column.From(start+1), 0
 	for i, token := range expression.Tokens {
