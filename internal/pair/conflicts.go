@@ -171,7 +171,7 @@ func (l *link) unopened(ctx context.Context, members []store.Member) (string, er
 	if slices.ContainsFunc(members, func(m store.Member) bool { return shareable[m.Table.ID] != m.Shared }) {
 		return "the guards have yet to follow the conflict policies", nil
 	}
-	if due, err := l.interleavingDue(ctx); !due {
+	if due, err := l.interleavingDue(ctx); !due && !errors.Is(err, change.ErrMoved) {
 		return "", err
 	}
 	return "sequences have yet to be interleaved", nil

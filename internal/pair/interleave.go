@@ -18,7 +18,8 @@ import (
 
 func interleaves(c config.Conflicts) bool { return c.Interleave || c.BothWays }
 
-// interleavingDue reports whether some sequence that both ends draw from has yet to be interleaved.
+// interleavingDue reports whether some sequence that both ends draw from has yet to be interleaved. It returns
+// change.ErrMoved if one is being altered.
 func (l *link) interleavingDue(ctx context.Context) (bool, error) {
 	always := interleaves(l.conflicts())
 	if !always && !l.conflicts().SharesAny() {
@@ -26,9 +27,6 @@ func (l *link) interleavingDue(ctx context.Context) (bool, error) {
 	}
 	syncer := sequence.Syncer{Selection: l.selection(l.from)}
 	pairs, err := syncer.Read(ctx, l.from.conn, l.to.conn)
-	if errors.Is(err, change.ErrMoved) {
-		return always, nil
-	}
 	return err == nil && slices.ContainsFunc(sequence.Interleavable(pairs), func(p sequence.Pair) bool { return always || p.DrawnOnTarget() }), err
 }
 
@@ -38,7 +36,9 @@ func (l *link) interleaveOnceDrawn(ctx context.Context) error {
 	if interleaves(conflicts) {
 		return nil
 	}
-	if due, err := l.interleavingDue(ctx); !due {
+	if due, err := l.interleavingDue(ctx); errors.Is(err, change.ErrMoved) {
+		return nil
+	} else if !due {
 		return err
 	}
 	slog.Info("the target's application draws from a sequence, so from now on the two ends take turns")
