@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/spf13/pflag"
 )
@@ -65,15 +64,11 @@ func merge(flags *pflag.FlagSet, own, file layer) (Config, error) {
 	// A file that has a part of a selection has all of it, so deleting a line is an edit too.
 	whole := own.selects() || file.selects()
 	for _, s := range settings {
-		given := s.fromFlags(flags)
 		variable, err := s.fromEnvironment()
-		if err == nil && s.required && len(own[s.name])+len(given) == 0 {
-			err = sameEnd(variable, file[s.name])
-		}
 		if err != nil {
 			return Config{}, err
 		}
-		inputs := s.choose(own[s.name], given, variable, file[s.name], s.fromDefault(whole))
+		inputs := s.choose(own[s.name], s.fromFlags(flags), variable, file[s.name], s.fromDefault(whole))
 		if s.required && flags.Lookup(s.name) != nil && (len(inputs) == 0 || inputs[0].text == "") {
 			return Config{}, fmt.Errorf("no %s: give --%s, set %s, or name a file that has %q with -c",
 				s.name, s.name, s.variable(), s.key())
@@ -89,14 +84,6 @@ func merge(flags *pflag.FlagSet, own, file layer) (Config, error) {
 
 func (l layer) selects() bool {
 	return slices.ContainsFunc(settings, func(s setting) bool { _, named := l[s.name]; return named && s.selects })
-}
-
-// sameEnd keeps a variable that was exported for one pipeline from turning another's file on that pipeline's databases.
-func sameEnd(variable, file []input) error {
-	if len(variable) == 0 || len(file) == 0 || strings.TrimSpace(variable[0].text) == strings.TrimSpace(file[0].text) {
-		return nil
-	}
-	return fmt.Errorf("%s differs from %s; unset the variable, or take the key out of the file", file[0].where, variable[0].where)
 }
 
 // choose returns the inputs of the first layer that has any. For a list that withholds data it adds those of the layers

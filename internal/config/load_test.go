@@ -55,18 +55,17 @@ func TestNoVariableIsPassedOver(t *testing.T) {
 	for _, test := range []struct{ name, value, want string }{
 		{"LOCKSTEP_MASK", "users.email=null", "use --mask"},
 		{"LOCKSTEP_EXCLUDE_TABLES", "secrets", "use --exclude-table"},
-		{"LOCKSTEP_TARGET", "postgres://a:hunter2@other/shop", "lockstep.yaml:2: target differs from LOCKSTEP_TARGET"},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			t.Setenv(test.name, test.value)
-			if _, err := load(t, ends); err == nil || !strings.Contains(err.Error(), test.want) || strings.Contains(err.Error(), "hunter2") {
+			if _, err := load(t, ends); err == nil || !strings.Contains(err.Error(), test.want) {
 				t.Errorf("got %v, want %q", err, test.want)
 			}
 		})
 	}
 	t.Setenv("LOCKSTEP_TARGET", "postgres://other/shop")
-	if got, err := load(t, ends, "--target=stdout:"); err != nil || got.Target != "stdout:" {
-		t.Errorf("a flag should settle it, but got %q, %v", got.Target, err)
+	if got, err := load(t, ends); err != nil || got.Target != "postgres://other/shop" {
+		t.Errorf("the variable should beat the file, but got %q, %v", got.Target, err)
 	}
 }
 
