@@ -73,6 +73,12 @@ type Awaiter interface {
 	Await()
 }
 
+// Crowder is a Store that gets slower the more tables one commit has.
+type Crowder interface {
+	// Crowded asks for a commit at the end of the current transaction.
+	Crowded() bool
+}
+
 // Pace says how long a commit may be put off, unless someone waits for it. The source keeps its WAL meanwhile.
 type Pace struct {
 	Rows time.Duration // after the first row; zero commits each batch

@@ -220,7 +220,8 @@ func (s *Sink) endTransaction(ctx context.Context) error {
 	if s.State.Split <= s.at.Commit {
 		s.State.Split, s.State.Sent, s.State.Steps = 0, 0, 0
 	}
-	if s.altered, s.at = nil, (debezium.Place{Previous: s.at.End}); s.overdue() {
+	s.altered, s.at = nil, debezium.Place{Previous: s.at.End}
+	if out, ok := s.Output.(Crowder); s.overdue() || ok && out.Crowded() {
 		return s.commit(ctx)
 	}
 	return nil
