@@ -75,6 +75,9 @@ func TestOutsideParquetKeepsHostileNames(t *testing.T) {
 		p.Must("run", "--until", "caught-up")
 	}
 	for _, table := range Shapes(p.Source) {
+		if files := lake.Files(folderOf(table)); len(files) != 2 {
+			t.Errorf("a small table's copy and its changes are in %q", files)
+		}
 		if difference := Difference(p.Source, table, lake.Read(table)); difference != "" {
 			t.Errorf("%q differs:\n%s", table.Name, difference)
 		}

@@ -273,12 +273,14 @@ func (l *loader) round(ctx context.Context) error {
 	return nil
 }
 
-// read sends all of a chunk but its last row. The messages outlive the reading, so they have a context of their own.
+// read sends a chunk, but for the last of its messages. Those outlive the reading, so they have a context of their own.
 func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 	send := <-l.readers
 	defer func() { l.readers <- send }()
+	var row change.Row
+	started := false
 	return l.snapshot.ReadTable(ctx, c.Table, func(conn *pg.Conn) (err error) {
-		if c.last != nil { // it has had to give way to DDL, and what it sent cannot be taken back by itself
+		if started { // it has had to give way to DDL, and what it sent cannot be taken back by itself
 			return change.ErrMoved
 		}
 		mark := "true"
@@ -286,13 +288,17 @@ func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 			mark = c.opening
 		}
 		return reconcile.Scan(ctx, conn, c.Table, c.columns, c.Where(), func(values [][]byte) (err error) {
+			row, started = binary.BigEndian.AppendUint16(row[:0], uint16(len(values))), true
+			for _, content := range values {
+				row = appendValue(row, content)
+			}
+			if l.rows != nil { // which has no marks
+				return send(sending, c.source, row, "")
+			}
 			if c.only = c.last == nil; !c.only {
 				err, mark = send(sending, c.source, c.last, mark), "true"
 			}
-			c.last = binary.BigEndian.AppendUint16(c.last[:0], uint16(len(values)))
-			for _, content := range values {
-				c.last = appendValue(c.last, content)
-			}
+			c.last, row = row, c.last
 			return err
 		})
 	})
@@ -300,9 +306,6 @@ func (l *loader) read(ctx, sending context.Context, c *chunk) error {
 
 // closing returns the mark of a chunk's last row, given the round's later chunks that have rows.
 func (l *loader) closing(ctx context.Context, c *chunk, later []*chunk) (string, error) {
-	if l.rows != nil {
-		return "", nil
-	}
 	id := c.layout.Table.ID
 	more, err := len(later) > 0 && later[0].layout.Table.ID == id, error(nil)
 	for i := 0; i < len(l.queue) && l.queue[i].layout.Table.ID == id && !more && err == nil; i++ {

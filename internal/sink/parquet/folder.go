@@ -7,8 +7,11 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+	"sync"
 	"syscall"
 
 	"lockstep/internal/change"
@@ -16,7 +19,7 @@ import (
 	"lockstep/internal/pg"
 )
 
-// bucket is where the files go. Keys have slashes, and what a method has done is durable when it returns.
+// bucket is where the files go. Keys have slashes, and a swap makes all that came before it durable.
 type bucket interface {
 	// get returns an object and its version, which is "" if there is none. It may leave out content that is known.
 	get(ctx context.Context, key, known string) (content []byte, version string, err error)
@@ -39,24 +42,29 @@ var (
 const fileMode, folderMode = 0o660, 0o770
 
 // folder is a bucket in a file system.
-type folder string
+type folder struct {
+	root string
 
-func (f folder) path(key string) string { return filepath.Join(string(f), filepath.FromSlash(key)) }
+	mu       sync.Mutex
+	unsynced map[string]bool // the folders whose names have changed since the last swap
+}
 
-func (f folder) explain(err error) error {
+func (f *folder) path(key string) string { return filepath.Join(f.root, filepath.FromSlash(key)) }
+
+func (f *folder) explain(err error) error {
 	switch {
 	case err == nil:
 		return nil
 	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS):
-		return &change.Stop{Cause: err.Error(), Remedy: "let Lockstep's user read and write " + string(f)}
+		return &change.Stop{Cause: err.Error(), Remedy: "let Lockstep's user read and write " + f.root}
 	}
 	return fmt.Errorf("%w: %w", err, pg.ErrRetry)
 }
 
 // writable tries the folder, or the nearest above it that exists, without changing it.
-func (f folder) writable() error {
+func (f *folder) writable() error {
 	const write = 2
-	for path := string(f); ; path = filepath.Dir(path) {
+	for path := f.root; ; path = filepath.Dir(path) {
 		if err := syscall.Access(path, write); err == nil {
 			return nil
 		} else if !errors.Is(err, fs.ErrNotExist) {
@@ -67,7 +75,7 @@ func (f folder) writable() error {
 
 func versionOf(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }
 
-func (f folder) get(_ context.Context, key, _ string) ([]byte, string, error) {
+func (f *folder) get(_ context.Context, key, _ string) ([]byte, string, error) {
 	content, err := os.ReadFile(f.path(key))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, "", nil
@@ -75,9 +83,9 @@ func (f folder) get(_ context.Context, key, _ string) ([]byte, string, error) {
 	return content, versionOf(content), f.explain(err)
 }
 
-func (f folder) swap(ctx context.Context, key string, content []byte, version string) (string, error) {
+func (f *folder) swap(ctx context.Context, key string, content []byte, version string) (string, error) {
 	parent := filepath.Dir(f.path(key))
-	if err := makeFolder(parent); err != nil {
+	if err := errors.Join(f.prepare(parent), f.sync()); err != nil {
 		return "", f.explain(err)
 	}
 	lock, err := os.OpenFile(filepath.Join(parent, "lock"), os.O_RDWR|os.O_CREATE, fileMode)
@@ -96,34 +104,36 @@ func (f folder) swap(ctx context.Context, key string, content []byte, version st
 	return versionOf(content), f.explain(durable.Write(f.path(key), content))
 }
 
-func (f folder) put(_ context.Context, key string, file *os.File) error {
+func (f *folder) put(_ context.Context, key string, file *os.File) error {
 	path := f.path(key)
-	if err := makeFolder(filepath.Dir(path)); err != nil {
+	if err := f.prepare(filepath.Dir(path)); err != nil {
 		return f.explain(err)
 	}
 	to, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, fileMode)
 	if err != nil {
 		return f.explain(err)
 	}
+	defer f.changed(filepath.Dir(path))
 	_, err = io.Copy(to, file)
-	return f.explain(errors.Join(err, to.Sync(), to.Close(), syncFolder(filepath.Dir(path))))
+	return f.explain(errors.Join(err, to.Sync(), to.Close()))
 }
 
-func (f folder) move(_ context.Context, from, to string) error {
+func (f *folder) move(_ context.Context, from, to string) error {
 	parent := filepath.Dir(f.path(to))
-	if err := makeFolder(parent); err != nil {
+	if err := f.prepare(parent); err != nil {
 		return f.explain(err)
 	}
+	defer f.changed(parent)
 	err := os.Rename(f.path(from), f.path(to))
 	if errors.Is(err, fs.ErrNotExist) {
 		if _, err = os.Stat(f.path(to)); errors.Is(err, fs.ErrNotExist) {
 			return errGone
 		}
 	}
-	return f.explain(errors.Join(err, syncFolder(parent)))
+	return f.explain(err)
 }
 
-func (f folder) list(_ context.Context, folder string, limit int) (keys []string, _ error) {
+func (f *folder) list(_ context.Context, folder string, limit int) (keys []string, _ error) {
 	err := fs.WalkDir(os.DirFS(f.path(folder)), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() {
 			if keys = append(keys, folder+name); len(keys) == limit {
@@ -138,29 +148,46 @@ func (f folder) list(_ context.Context, folder string, limit int) (keys []string
 	return keys, f.explain(err)
 }
 
-func (f folder) remove(_ context.Context, key string) error {
-	err := os.Remove(f.path(key))
-	if err == nil {
-		err = syncFolder(filepath.Dir(f.path(key)))
-	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return f.explain(err)
+func (f *folder) remove(_ context.Context, key string) error {
+	defer f.changed(filepath.Dir(f.path(key)))
+	return f.explain(os.RemoveAll(f.path(key)))
 }
 
-// makeFolder is os.MkdirAll, but durable.
-func makeFolder(path string) error {
-	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
+// prepare makes a folder. Those above it count as changed even if it is there, since a crash may have followed its making.
+func (f *folder) prepare(path string) error {
+	_, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = f.prepare(filepath.Dir(path)); err == nil {
+			err = os.MkdirAll(path, folderMode)
+		}
+		f.changed(filepath.Dir(path))
 	}
-	if err := makeFolder(filepath.Dir(path)); err != nil {
-		return err
+	for ; len(path) > len(f.root); path = filepath.Dir(path) {
+		f.changed(filepath.Dir(path))
 	}
-	if err := os.Mkdir(path, folderMode); err != nil && !errors.Is(err, fs.ErrExist) {
-		return err
+	return err
+}
+
+func (f *folder) changed(path string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.unsynced[path] = true
+}
+
+// sync writes each folder to disk once, however many files a commit has put there.
+func (f *folder) sync() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	err := each(context.Background(), slices.Collect(maps.Keys(f.unsynced)), func(_ context.Context, path string) error {
+		if err := syncFolder(path); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
+	})
+	if err == nil {
+		f.unsynced = map[string]bool{}
 	}
-	return syncFolder(filepath.Dir(path))
+	return err
 }
 
 func syncFolder(path string) error {

@@ -232,7 +232,7 @@ func (o *Output) Drop(ctx context.Context) error {
 
 // Check implements event.Checker. Two pipelines may share a prefix, but each would hide the other's rows of one table.
 func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (stops []change.Stop, err error) {
-	if f, local := o.bucket.(folder); local {
+	if f, local := o.bucket.(*folder); local {
 		if stop, refused := errors.AsType[*change.Stop](f.writable()); refused {
 			return []change.Stop{*stop}, nil
 		}

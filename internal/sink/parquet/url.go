@@ -66,7 +66,7 @@ func Parse(target string) (*Target, error) {
 	case u.Path == "" || u.User != nil || u.Host != "" && u.Host != "localhost":
 		return nil, errors.New("a folder's URL has three slashes and the whole path, as in file:///data/lake")
 	default:
-		t.bucket, t.label = folder(filepath.Clean(u.Path)), "file://"+filepath.Clean(u.Path)
+		t.bucket, t.label = &folder{root: filepath.Clean(u.Path), unsynced: map[string]bool{}}, "file://"+filepath.Clean(u.Path)
 	}
 	for name, values := range options {
 		for _, value := range values {
