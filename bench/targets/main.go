@@ -30,6 +30,7 @@ var kinds = []kind{
 	{name: "from-kafka", rows: 2_000_000, tables: 1000, open: openFromKafka},
 	{name: "opensearch", rows: 750_000, tables: 1000, open: openSearch},
 	{name: "webhook", rows: 1_000_000, tables: 1000, open: openWebhook},
+	{name: "stdout", rows: 500_000, tables: 1000, open: openStdout},
 	{name: "snowflake", rows: 1_000_000, tables: 1000, open: openSnowflake},
 }
 
@@ -45,6 +46,8 @@ type kind struct {
 type server struct {
 	url func(name string) string
 	env []string
+	// output, if set, is given what the pipelines print.
+	output io.Writer
 	// count returns how many rows of a table in the schema public have a column. With logs, each update adds one.
 	logs  bool
 	count func(ctx context.Context, name, table, column string) (int64, error)

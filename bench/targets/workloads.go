@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -79,11 +80,11 @@ type usage struct {
 	memory    config.Bytes
 }
 
-// lockstep runs a command to its end, and returns how long that took and its peak memory.
-func (l *lab) lockstep(ctx context.Context, name, target string, env []string, args ...string) (usage, error) {
-	cmd := exec.CommandContext(ctx, l.binary, append(args, "--source", l.source.URL(name), "--target", target)...)
+// run is a pipeline from one of the source's databases, until it has caught up.
+func (l *lab) run(ctx context.Context, name, target string, env []string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, l.binary, "run", "--until", "caught-up", "--source", l.source.URL(name), "--target", target)
 	cmd.Env = slices.Concat(os.Environ(), env, []string{"PGBIN=" + l.source.Bin})
-	return timeCommand(cmd)
+	return cmd
 }
 
 // copyTo times a pipeline to a new PostgreSQL database.
@@ -91,7 +92,7 @@ func (l *lab) copyTo(ctx context.Context, postgres *scratch.Server, name, target
 	if err := postgres.CreateDatabase(ctx, target); err != nil {
 		return 0, err
 	}
-	used, err := l.lockstep(ctx, name, postgres.URL(target), nil, "run", "--until", "caught-up")
+	used, err := timeCommand(l.run(ctx, name, postgres.URL(target), nil))
 	return used.took, errors.Join(err, postgres.Exec(ctx, "postgres", "DROP DATABASE "+target+" WITH (FORCE)"))
 }
 
@@ -99,9 +100,11 @@ func timeCommand(cmd *exec.Cmd) (usage, error) {
 	// Linux counts this process's own peak in its child's, so that is brought down first.
 	debug.FreeOSMemory()
 	_ = os.WriteFile("/proc/self/clear_refs", []byte("5"), 0)
+	var said bytes.Buffer
+	cmd.Stderr = &said
 	started := time.Now()
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return usage{}, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, output[max(0, len(output)-2000):])
+	if err := cmd.Run(); err != nil {
+		return usage{}, fmt.Errorf("lockstep %s: %w\n%s", cmd.Args[1], err, said.Bytes()[max(0, said.Len()-2000):])
 	}
 	state := cmd.ProcessState
 	return usage{time.Since(started), state.UserTime() + state.SystemTime(), config.Bytes(scratch.PeakMemory(state))}, nil
@@ -109,7 +112,9 @@ func timeCommand(cmd *exec.Cmd) (usage, error) {
 
 // catchUp times a whole process, from its start until it has everything in sight in the target.
 func (t *trial) catchUp(ctx context.Context) (usage, error) {
-	used, err := t.lockstep(ctx, t.name, t.server.url(t.name), t.server.env, "run", "--until", "caught-up")
+	cmd := t.run(ctx, t.name, t.server.url(t.name), t.server.env)
+	cmd.Stdout = t.server.output
+	used, err := timeCommand(cmd)
 	if err == nil && t.server.onward != nil {
 		used, err = t.server.onward(ctx, t.name)
 	}

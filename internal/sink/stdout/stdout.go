@@ -8,7 +8,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -17,6 +16,7 @@ import (
 
 	"lockstep/internal/debezium"
 	"lockstep/internal/durable"
+	"lockstep/internal/sink/web"
 )
 
 // Output implements event.Messenger.
@@ -50,15 +50,9 @@ func (o *Output) Label() string { return "stdout:" + o.Prefix }
 func (o *Output) Send(_ context.Context, m debezium.Message) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	headers := map[string]*string{}
-	for _, h := range m.Headers {
-		if headers[h.Key] = nil; h.Value != nil {
-			headers[h.Key] = new(string(h.Value))
-		}
-	}
-	topic, _ := json.Marshal(m.Topic)
-	named, _ := json.Marshal(headers)
-	line := fmt.Appendf(nil, `{"topic":%s,"key":%s,"value":%s,"headers":%s}`+"\n", topic, orNull(m.Key), orNull(m.Value), named)
+	line := web.AppendString(append(o.out.AvailableBuffer(), `{"topic":`...), m.Topic)
+	line = append(append(append(append(line, `,"key":`...), orNull(m.Key)...), `,"value":`...), orNull(m.Value)...)
+	line = append(appendHeaders(append(line, `,"headers":`...), m), "}\n"...)
 	if len(line) > o.out.Available() { // so that a kill leaves no half line
 		if err := o.out.Flush(); err != nil {
 			return err
@@ -66,6 +60,20 @@ func (o *Output) Send(_ context.Context, m debezium.Message) error {
 	}
 	_, err := o.out.Write(line)
 	return err
+}
+
+func appendHeaders(out []byte, m debezium.Message) []byte {
+	if len(m.Headers) == 0 {
+		return append(out, "{}"...)
+	}
+	headers := map[string]*string{}
+	for _, h := range m.Headers {
+		if headers[h.Key] = nil; h.Value != nil {
+			headers[h.Key] = new(string(h.Value))
+		}
+	}
+	content, _ := json.Marshal(headers)
+	return append(out, content...)
 }
 
 func orNull(content []byte) []byte {
