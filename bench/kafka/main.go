@@ -31,6 +31,7 @@ func main() {
 	flag.StringVar(&l.compression, "compression", "snappy", "the `codec` of both")
 	flag.BoolVar(&l.tuned, "tuned", false, "give Debezium threads, larger batches and a short poll, in place of its defaults")
 	flag.StringVar(&l.shapes, "wide", "", "time Lockstep alone on these `shapes`: all, or some of tables,partitions,columns,megabyte-rows,uuid-keys")
+	flag.StringVar(&l.only, "only", "all", "with -wide, the `processes` to time: debezium, writer, or writer,consumer")
 	flag.Float64Var(&l.scale, "scale", 1, "the size of those shapes")
 	flag.BoolVar(&l.fake, "fake", false, "with -wide, use kfake, which leaves the CPU to Lockstep")
 	runs := flag.Int("runs", 3, "how often to time each contender")

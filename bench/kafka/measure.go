@@ -23,7 +23,7 @@ type lab struct {
 	rows                int
 	binary, compression string
 	tuned, fake         bool
-	shapes              string
+	shapes, only        string
 	scale               float64
 
 	source *scratch.Server

@@ -22,7 +22,7 @@ import (
 func (l *lab) wide(ctx context.Context) error {
 	fmt.Printf("%-14s %-9s %-8s %8s %8s %6s %8s\n", "shape", "process", "work", "rows", "seconds", "CPU", "memory")
 	for _, shape := range shapes.Wide(func(n int) int { return max(int(float64(n)*l.scale), 1) }) {
-		if l.shapes == "all" || strings.Contains(l.shapes, shape.Name) {
+		if chosen(l.shapes, shape.Name) {
 			if err := l.timeShape(ctx, shape); err != nil {
 				return fmt.Errorf("%s: %w", shape.Name, err)
 			}
@@ -30,6 +30,8 @@ func (l *lab) wide(ctx context.Context) error {
 	}
 	return nil
 }
+
+func chosen(list, name string) bool { return list == "all" || strings.Contains(list, name) }
 
 // timeShape times whole processes, each from its start until it has caught up.
 func (l *lab) timeShape(ctx context.Context, shape shapes.Shape) error {
@@ -56,6 +58,9 @@ func (l *lab) timeShape(ctx context.Context, shape shapes.Shape) error {
 			return err
 		}
 		for _, p := range processes {
+			if !chosen(l.only, p.name) {
+				continue
+			}
 			cmd, started := exec.CommandContext(ctx, l.binary, "run", "--until", "caught-up", "--name", p.name, "--source", p.from, "--target", p.to), time.Now()
 			if output, err := cmd.CombinedOutput(); err != nil {
 				return fmt.Errorf("%s: %w\n%s", p.name, err, output)

@@ -18,7 +18,7 @@ type avroConverter struct {
 
 func (c avroConverter) convert(ctx context.Context, out []byte, topic string, d datum) ([]byte, error) {
 	if d.preamble[topic] == nil {
-		id, err := c.registry.register(ctx, topic+"-"+c.side, avroSchema(nil, d.schema, map[string]bool{}, true))
+		id, err := c.registry.id(ctx, topic+"-"+c.side, avroSchema(nil, d.schema, map[string]bool{}, true))
 		if err != nil {
 			return nil, err
 		}

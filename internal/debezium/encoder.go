@@ -32,6 +32,7 @@ type Encoder struct {
 	Muted bool
 
 	tables   map[uint32]*table
+	fields   int // of those tables
 	arena    arena
 	buffer   []byte
 	values   []change.Value
@@ -53,12 +54,31 @@ func (o *Options) NewEncoder(catalog *Catalog, send func(context.Context, Messag
 
 // Refresh takes a newer catalog.
 func (e *Encoder) Refresh(catalog *Catalog) {
-	e.Catalog = catalog
+	e.Catalog, e.fields = catalog, 0
 	clear(e.tables)
 }
 
-// snapshotTables is how many tables an encoder of a snapshot remembers. It soon has no more use for each.
-const snapshotTables = 256
+// An encoder remembers tables with so many fields in all, at about 600 bytes each. One that reads a snapshot soon has
+// no more use for a table.
+const streamFields, snapshotFields = 30_000, 2000
+
+// remember keeps a table, and makes room for it by forgetting others at random.
+func (e *Encoder) remember(t *table, room int) {
+	forget := func(id uint32) {
+		if known := e.tables[id]; known != nil {
+			e.fields -= known.fields()
+			delete(e.tables, id)
+		}
+	}
+	forget(t.layout.Table.ID)
+	for id := range e.tables {
+		if e.fields+t.fields() <= room {
+			break
+		}
+		forget(id)
+	}
+	e.tables[t.layout.Table.ID], e.fields = t, e.fields+t.fields()
+}
 
 // Change sends a changed row, a truncation, or if the place is in a snapshot, a row that was read.
 func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err error) {
@@ -70,10 +90,11 @@ func (e *Encoder) Change(ctx context.Context, c *change.Change, at *Place) (err 
 			return &change.Stop{Table: c.Layout.Table.String(), Position: at.Commit, Cause: "cannot send a table: " + err.Error(),
 				Remedy: "set include.unknown.datatypes=true, or choose another key with message.key.columns"}
 		}
-		if at.Snapshot != "" && len(e.tables) >= snapshotTables {
-			clear(e.tables)
+		if at.Snapshot != "" {
+			e.remember(t, snapshotFields)
+		} else {
+			e.remember(t, streamFields)
 		}
-		e.tables[c.Layout.Table.ID] = t
 		e.lose(t.losses...)
 	}
 	e.current = origin{t, c, at.Commit}

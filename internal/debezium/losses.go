@@ -53,7 +53,7 @@ func (o *Options) lose(losses ...loss) {
 		if _, known := o.reported.Load(l); !known {
 			o.reported.Store(l, true)
 			what, remedy, _ := strings.Cut(string(l.kind), "; ")
-			slog.Warn("data is being lost: "+what, "prefix", o.Prefix, "in", l.subject, "advice", remedy)
+			slog.Warn("this configuration loses data: "+what, "prefix", o.Prefix, "in", l.subject, "advice", remedy)
 		}
 	}
 }

@@ -12,7 +12,7 @@ import (
 
 type otherSchemas struct {
 	transactionKey, transaction, heartbeatKey, heartbeat, messageKey, message, ddlKey, ddl *schema
-	source, block                                                                          *schema // which the envelopes of all tables share
+	envelope                                                                               []field // those after the rows, which all tables share
 }
 
 func blockSchema() *schema {
@@ -27,7 +27,8 @@ func (o *Options) newOtherSchemas() otherSchemas {
 	column := structOf("lockstep.Column", 1, field{"name", word}, field{"type", word}, field{"optional", plain(kindBoolean)}, field{"default", optional(kindString)})
 	shape := structOf("lockstep.Table", 1, field{"schema", word}, field{"name", word}, field{"key", arrayOf(word)}, field{"columns", arrayOf(column)}).orNull()
 	return otherSchemas{
-		source: sourceSchema(), block: blockSchema(),
+		envelope: []field{{"source", sourceSchema()}, {"transaction", blockSchema()}, {"op", word},
+			{"ts_ms", optional(kindInt64)}, {"ts_us", optional(kindInt64)}, {"ts_ns", optional(kindInt64)}},
 		transactionKey: structOf(common+"TransactionMetadataKey", 1, field{"id", word}),
 		transaction: structOf(common+"TransactionMetadataValue", 1, field{"status", word}, field{"id", word}, field{"event_count", optional(kindInt64)},
 			field{"data_collections", arrayOf(collection.orNull()).orNull()}, field{"ts_ms", long}),

@@ -3,6 +3,7 @@ package debezium
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"crypto/tls"
 	"encoding/json"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"time"
 
 	"lockstep/internal/change"
@@ -21,8 +23,9 @@ import (
 // registry is a schema registry with Confluent's API.
 type registry struct {
 	url         string
-	credentials string // user:password
-	lookUp      bool   // only: someone else registers the schemas
+	credentials string    // user:password
+	lookUp      bool      // only: someone else registers the schemas
+	ids         *sync.Map // by the hash of a subject and a definition, for all encoders
 }
 
 // clearRegistry is the property that lets a registry's password cross the network without TLS.
@@ -34,7 +37,7 @@ var registryClient = &http.Client{CheckRedirect: func(*http.Request, []*http.Req
 func readRegistry(p *Properties, converter string) registry {
 	address, secret := converter+".schema.registry.url", converter+".basic.auth.user.info"
 	p.Choice(converter+".basic.auth.credentials.source", "USER_INFO")
-	r := registry{url: strings.TrimSuffix(p.Required(address), "/"), credentials: p.Text(secret, ""), lookUp: !p.Flag(converter+".auto.register.schemas", true)}
+	r := registry{ids: &sync.Map{}, url: strings.TrimSuffix(p.Required(address), "/"), credentials: p.Text(secret, ""), lookUp: !p.Flag(converter+".auto.register.schemas", true)}
 	switch u, err := url.Parse(r.url); {
 	case r.url == "":
 	case err != nil || u.User != nil || u.Scheme != "http" && u.Scheme != "https" || strings.Contains(r.url, ","):
@@ -45,6 +48,19 @@ func readRegistry(p *Properties, converter string) registry {
 		p.Refuse(address, "would have the password cross the network in the clear: use https://, or on a network that you trust, set "+clearRegistry+"=true")
 	}
 	return r
+}
+
+// id returns a schema's number, and asks the registry only once.
+func (r registry) id(ctx context.Context, subject string, definition []byte) (uint32, error) {
+	key := sha256.Sum256(append([]byte(subject+" "), definition...))
+	if id, known := r.ids.Load(key); known {
+		return id.(uint32), nil
+	}
+	id, err := r.register(ctx, subject, definition)
+	if err == nil {
+		r.ids.Store(key, id)
+	}
+	return id, err
 }
 
 func (r registry) register(ctx context.Context, subject string, definition []byte) (uint32, error) {

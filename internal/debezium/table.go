@@ -24,6 +24,9 @@ type table struct {
 	losses        []loss   // that every row has
 }
 
+// fields counts its columns, and about as much as its envelope takes.
+func (t *table) fields() int { return len(t.columns) + 4 }
+
 type column struct {
 	mapping
 	name        string
@@ -92,9 +95,7 @@ func (e *Encoder) describe(layout *change.Layout, nullable []string) (*table, er
 		t.keys, t.key.fields = append(t.keys, i), append(t.key.fields, field{o.adjustField(name), t.columns[i].schema})
 		t.oldHasKey = t.oldHasKey && t.columns[i].identity
 	}
-	t.envelope = structOf(o.adjustSchema(t.topic+".Envelope"), 2, field{"before", row}, field{"after", row},
-		field{"source", e.others.source}, field{"transaction", e.others.block}, field{"op", plain(kindString)},
-		field{"ts_ms", optional(kindInt64)}, field{"ts_us", optional(kindInt64)}, field{"ts_ns", optional(kindInt64)})
+	t.envelope = structOf(o.adjustSchema(t.topic+".Envelope"), 2, append([]field{{"before", row}, {"after", row}}, e.others.envelope...)...)
 	return t, nil
 }
 

@@ -3,7 +3,6 @@
 package kafka
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -15,14 +14,10 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"lockstep/internal/debezium"
-	"lockstep/internal/pg"
 )
 
 const (
-	// transactionLimit is also how long a process that has died holds up read_committed consumers, if none takes over.
-	transactionLimit = time.Minute
-	patience         = 20 * time.Second
-	bufferedBytes    = 16 << 20
+	patience = 20 * time.Second
 	// overhead is enough for what a batch of one record adds to its key, value and headers.
 	overhead = 128
 )
@@ -44,16 +39,7 @@ type Output struct {
 	mu      sync.Mutex
 	waiting waitingRoom
 	limits  sync.Map // see limit
-}
-
-// partitioner is the Java client's, but for topics whose messages are pinned.
-type partitioner struct{ pinned sync.Map }
-
-func (p *partitioner) ForTopic(topic string) kgo.TopicPartitioner {
-	if _, pinned := p.pinned.Load(topic); pinned {
-		return kgo.ManualPartitioner().ForTopic(topic)
-	}
-	return kgo.StickyKeyPartitioner(nil).ForTopic(topic)
+	met     int      // topics, since the producer started
 }
 
 // Open returns a pipeline's output. It does not connect.
@@ -94,51 +80,13 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if err := o.createStateTopic(limited); err != nil {
 		return nil, o.Explain(err)
 	}
-	o.begin = o.beginning()
-	failure := new(atomic.Pointer[error])
-	o.failure, o.promise = failure, func(r *kgo.Record, err error) {
-		if err != nil {
-			failure.CompareAndSwap(nil, new(fmt.Errorf("the topic %s: %w", r.Topic, err)))
-		}
-	}
-	o.producer, err = o.NewClient(kgo.TransactionalID(o.stateTopic), kgo.TransactionTimeout(transactionLimit), kgo.ProducerBatchCompression(o.compression),
-		kgo.RecordPartitioner(&o.partitioner), kgo.MaxBufferedRecords(50_000), kgo.ConcurrentTransactionsBackoff(time.Millisecond),
-		kgo.UnknownTopicRetries(50), kgo.ProducerBatchMaxBytesFn(func(topic string) int32 {
-			return int32(cmp.Or(o.limit(topic), 1_000_000))
-		}))
-	if err == nil {
-		_, _, err = o.producer.ProducerID(limited)
-	}
-	if err != nil {
+	o.waiting = waitingRoom{}
+	o.limits.Clear() // someone may have raised one
+	if _, err := o.startProducer(limited); err != nil {
 		return nil, o.Explain(err)
 	}
 	defer o.follower.close()
 	return o.read(ctx, o.admin.ListEndOffsets)
-}
-
-// beginning returns what begins the next transaction, at the first call.
-func (o *Output) beginning() func() error {
-	return sync.OnceValue(func() error {
-		o.open = true
-		return o.producer.BeginTransaction()
-	})
-}
-
-// closeProducer aborts what is open, if the broker is there to hear it, so that consumers need not wait for a time-out.
-func (o *Output) closeProducer() {
-	if o.producer == nil {
-		return
-	}
-	if o.open {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		if o.producer.AbortBufferedRecords(ctx) == nil {
-			_ = o.producer.EndTransaction(ctx, kgo.TryAbort)
-		}
-	}
-	o.producer.Close()
-	o.producer, o.open, o.waiting = nil, false, waitingRoom{}
-	o.limits.Clear()
 }
 
 // Close implements event.Store.
@@ -181,33 +129,6 @@ func sizeOf(record *kgo.Record) int {
 	return size
 }
 
-func (o *Output) produce(ctx context.Context, record *kgo.Record) error {
-	if failure := o.failure.Load(); failure != nil {
-		return o.Explain(*failure)
-	}
-	if err := o.begin(); err != nil {
-		return o.Explain(err)
-	}
-	o.producer.Produce(ctx, record, o.promise)
-	if o.producer.BufferedProduceBytes() > bufferedBytes {
-		return o.drain(ctx, bufferedBytes/2)
-	}
-	return nil
-}
-
-// drain waits for the broker to take what is buffered. The client's own limit would refuse a record larger than itself.
-func (o *Output) drain(ctx context.Context, bytes int64) error {
-	for started := time.Now(); o.producer.BufferedProduceBytes() > bytes; {
-		if time.Since(started) > patience {
-			return o.Explain(context.DeadlineExceeded)
-		}
-		if err := pg.Sleep(ctx, time.Millisecond); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // Commit implements event.Store.
 func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	for key, entry := range entries {
@@ -229,6 +150,9 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err == nil {
 		err = o.producer.EndTransaction(ctx, kgo.TryCommit)
 		o.open, o.begin = false, o.beginning()
+	}
+	if err == nil && o.Crowded() {
+		err = o.renewProducer(ctx)
 	}
 	return o.Explain(err)
 }

@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kmsg"
 	"github.com/twmb/franz-go/pkg/sasl/plain"
@@ -58,6 +59,30 @@ func TestTopicsAreMetManyAtATime(t *testing.T) {
 		if end := ends[fmt.Sprint("shop.t", i)][0].Offset; end != 3 {
 			t.Fatalf("topic %d ends at %d, and not after two records and a commit", i, end)
 		}
+	}
+}
+
+func TestAProducerIsRenewedOnlyIfNoOtherCameBetween(t *testing.T) {
+	t.Parallel()
+	out, _ := claimed(t, "", "partitions=1")
+	first := out.producer
+	for range 2 {
+		for i := range producerTopics {
+			must(t, out.Send(t.Context(), debezium.Message{Topic: fmt.Sprint("shop.t", i), Value: []byte("row")}))
+		}
+		must(t, out.Commit(t.Context(), nil))
+	}
+	ends, err := out.admin.ListCommittedOffsets(t.Context(), "shop.t0")
+	if must(t, err); out.producer == first || ends["shop.t0"][0].Offset != 4 {
+		t.Errorf("want a new producer, and a record and a commit from each: %v", ends)
+	}
+	successor, err := out.Open("test")
+	must(t, err)
+	defer successor.Close()
+	_, err = successor.Claim(t.Context())
+	must(t, err)
+	if err := out.renewProducer(t.Context()); !errors.Is(err, kerr.ProducerFenced) {
+		t.Errorf("a stale process got: %v", err)
 	}
 }
 

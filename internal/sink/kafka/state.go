@@ -3,6 +3,7 @@ package kafka
 // A pipeline's entries are the records in the first partition of a compacted topic.
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"maps"
@@ -66,7 +67,7 @@ func (o *Output) read(ctx context.Context, list func(context.Context, ...string)
 			if f.next = r.Offset + 1; r.Attrs.IsControl() {
 				continue
 			}
-			if f.entries[string(r.Key)] = r.Value; r.Value == nil {
+			if f.entries[string(r.Key)] = bytes.Clone(r.Value); r.Value == nil { // or it would keep all that was fetched with it
 				delete(f.entries, string(r.Key))
 			}
 		}

@@ -1,7 +1,6 @@
 package kafka
 
-// Topics are looked up and created many at a time. That saves round trips, and the client asks about every topic that
-// it knows whenever it meets a new one, so meeting them one by one would take quadratic time.
+// Topics are looked up and created many at a time, since one at a time takes several round trips each.
 
 import (
 	"cmp"
@@ -58,6 +57,7 @@ func (o *Output) admit(ctx context.Context) error {
 	if err := o.meet(ctx, slices.Sorted(maps.Keys(room.topics))...); err != nil {
 		return o.Explain(err)
 	}
+	o.met += len(room.topics)
 	for _, r := range room.records {
 		if sizeOf(r.Record) > o.limit(r.Topic) {
 			return o.tooLarge(r.Record, r.origin)
