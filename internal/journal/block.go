@@ -2,9 +2,11 @@ package journal
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"slices"
+	"sync"
 	"time"
 
 	"lockstep/internal/change"
@@ -102,7 +104,9 @@ func (r *Rows) Reset() {
 
 // Decoder reads blocks of rows. It gives the same pointer for a table for as long as that stays the same.
 type Decoder struct {
-	tables map[uint64]decoded
+	// Shapes, if set, is shared with the decoders of other partitions, so that each table is in memory once.
+	Shapes *sync.Map
+	tables map[uint64]*decoded
 }
 
 type decoded struct {
@@ -123,13 +127,13 @@ func (d *Decoder) Rows(block []byte, take func(*event.Event) error) error {
 			rest = rest[n[1]:]
 			continue
 		}
-		if rest, ok = readNumbers(rest[1:], n[:]); !ok {
+		if rest, ok = readNumbers(rest[1:], n[:]); !ok || d.tables[n[0]] == nil {
 			return errDamaged
 		}
 		e.Op, e.Table = event.Op(tag), d.tables[n[0]].table
 		e.Place = event.Place{LSN: change.LSN(n[1]), Seq: int64(n[2]), Time: time.UnixMicro(int64(n[3])).UTC()}
 		known := e.Op == event.Read || e.Op == event.Insert || e.Op == event.Update || e.Op == event.Delete
-		if e.Row, rest, ok = change.ScanRow(rest); !ok || !known || e.Table == nil || e.Row.Len() != len(e.Table.Columns) {
+		if e.Row, rest, ok = change.ScanRow(rest); !ok || !known || e.Row.Len() != len(e.Table.Columns) {
 			return errDamaged
 		}
 		if err := take(&e); err != nil {
@@ -140,17 +144,21 @@ func (d *Decoder) Rows(block []byte, take func(*event.Event) error) error {
 }
 
 func (d *Decoder) learn(id uint64, shape []byte) bool {
-	if known, ok := d.tables[id]; ok && bytes.Equal(known.shape, shape) {
+	if known := d.tables[id]; known != nil && bytes.Equal(known.shape, shape) {
 		return true
 	}
-	var table *event.Table
-	if json.Unmarshal(shape, &table) != nil || !sound(table) {
-		return false
-	}
 	if d.tables == nil {
-		d.tables = map[uint64]decoded{}
+		d.tables, d.Shapes = map[uint64]*decoded{}, cmp.Or(d.Shapes, &sync.Map{})
 	}
-	d.tables[id] = decoded{bytes.Clone(shape), table}
+	shared, _ := d.Shapes.Load(id)
+	known, _ := shared.(*decoded)
+	if known == nil || !bytes.Equal(known.shape, shape) {
+		if known = (&decoded{shape: bytes.Clone(shape)}); json.Unmarshal(shape, &known.table) != nil || !sound(known.table) {
+			return false
+		}
+		d.Shapes.Store(id, known)
+	}
+	d.tables[id] = known
 	return true
 }
 

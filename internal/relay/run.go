@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"lockstep/internal/journal"
 	"lockstep/internal/pair"
 	"lockstep/internal/pg"
 	"lockstep/internal/sink/event"
@@ -24,6 +25,7 @@ type consumer struct {
 	joined  *plan // under which it joined the group
 	call    atomic.Pointer[kafka.Call]
 	offsets sync.Map     // that its lanes have committed, by partition
+	shapes  sync.Map     // for its lanes' decoders
 	driving atomic.Int32 // lanes that have yet to end
 }
 
@@ -190,7 +192,7 @@ func (c *consumer) drive(ctx context.Context, partition int32) error {
 		return pair.ErrNoPipeline
 	}
 	err = c.claimed(ctx, laneOf(partition), func(out event.Output, entries map[string][]byte) error {
-		l := &lane{consumer: c, partition: partition, plan: plan, note: note, out: out}
+		l := &lane{consumer: c, partition: partition, plan: plan, note: note, out: out, decoder: journal.Decoder{Shapes: &c.shapes}}
 		return l.drive(ctx, entries)
 	})
 	stop := stopOf(err)

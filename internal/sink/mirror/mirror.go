@@ -28,6 +28,9 @@ var schemaSQL string
 // installLock serialises creating and dropping the schema.
 const installLock = "SELECT pg_advisory_xact_lock(1280004946, 0)"
 
+// planning has the queries that run for every table planned once, and in a way that stays good as their tables grow.
+var planning = pg.Settings{"plan_cache_mode": "force_generic_plan", "enable_seqscan": "off"}
+
 // Target implements event.Target.
 type Target struct {
 	db pg.DB
@@ -40,7 +43,7 @@ type Target struct {
 // Parse reads a URL or a libpq key=value string.
 func Parse(url string) (*Target, error) {
 	db, err := pg.Parse("target", url)
-	return &Target{db: db.Primary().With(store.Writer)}, err
+	return &Target{db: db.Primary().With(store.Writer).With(planning)}, err
 }
 
 // Open implements event.Target.
@@ -144,7 +147,6 @@ func (o *Output) Pick(ctx context.Context, keys []string) (entries map[string][]
 
 func (o *Output) entries(ctx context.Context, conn *pg.Conn, keys []string) (map[string][]byte, error) {
 	type entry struct{ Key, Content string }
-	// The key is spelled out for each row that is wanted, or a table that has yet to be analysed is read from end to end.
 	rows, err := pg.Rows[entry](ctx, conn, `SELECT key, content FROM lockstep_relay.entry WHERE pipeline = $1 AND lane = $2 AND $3::text[] IS NULL
 		UNION ALL SELECT found.* FROM unnest($3) wanted,
 			LATERAL (SELECT key, content FROM lockstep_relay.entry WHERE (pipeline, lane, key) = ($1, $2, wanted) LIMIT 1) found`, o.pipeline, o.lane, keys)
@@ -193,22 +195,30 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 	if err := o.flush(ctx); err != nil {
 		return err
 	}
-	var keys []string
-	var contents []*string
+	var keys, contents []string
 	for key, content := range entries {
-		if keys, contents = append(keys, key), append(contents, nil); content != nil {
-			contents[len(contents)-1] = new(string(content))
+		if content != nil {
+			keys, contents = append(keys, key), append(contents, string(content))
+		} else if err := o.remove(ctx, key); err != nil {
+			return explain(err, nil, "commit", "")
 		}
 	}
-	err := o.conn.Run(ctx, `WITH given AS (SELECT * FROM unnest($3::text[], $4::text[]) given(key, content)),
-		removed AS (DELETE FROM lockstep_relay.entry WHERE pipeline = $1 AND lane = $2 AND key IN (SELECT key FROM given WHERE content IS NULL))
-		INSERT INTO lockstep_relay.entry SELECT $1, $2, key, content FROM given WHERE content IS NOT NULL
+	err := o.conn.Run(ctx, `INSERT INTO lockstep_relay.entry SELECT $1, $2, * FROM unnest($3::text[], $4::text[])
 		ON CONFLICT (pipeline, lane, key) DO UPDATE SET content = excluded.content`, o.pipeline, o.lane, keys, contents)
 	if err == nil && o.conn.InTransaction() {
 		err = o.conn.Run(ctx, "COMMIT")
 	}
-	o.written, o.locked = 0, 0
+	if o.written, o.locked = 0, 0; len(o.tables) > rememberedTables {
+		clear(o.tables)
+	}
 	return explain(err, nil, "commit", "")
+}
+
+func (o *Output) remove(ctx context.Context, key string) error {
+	if err := o.begin(ctx); err != nil {
+		return err
+	}
+	return o.conn.Run(ctx, "DELETE FROM lockstep_relay.entry WHERE (pipeline, lane, key) = ($1, $2, $3)", o.pipeline, o.lane, key)
 }
 
 // Drop implements event.Store. The last of a pipeline's lanes lets its tables go, and the last pipeline the schema.

@@ -19,6 +19,8 @@ const (
 	commitBytes = 32 << 20
 	// commitTables keeps the transactions of all lanes within the locks that PostgreSQL has room for.
 	commitTables = 100
+	// rememberedTables bounds what each lane keeps. To look a table up again costs less than to write to it.
+	rememberedTables = 2000
 	// copyFrom is where COPY, with the savepoint that it needs, overtakes an upsert.
 	copyFrom = 100
 )
