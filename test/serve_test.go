@@ -102,6 +102,7 @@ func TestServeConnectors(t *testing.T) {
 	api.Must(403, "POST", "/connectors", body, "Host", "elsewhere.invalid")
 	api.Must(415, "POST", "/connectors", body, "Content-Type", "text/plain")
 	api.Must(404, "GET", "/connectors/shop", nil)
+	says(t, Result{Stdout: api.Must(404, "GET", "/connectors/listed/topics", nil)}, 0, `"error_code":404`)
 	api.Must(201, "POST", "/connectors", body)
 	api.Must(409, "POST", "/connectors", body)
 	api.Must(201, "POST", "/connectors", with("broken", "database.dbname", "missing"))

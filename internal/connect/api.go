@@ -43,6 +43,9 @@ func (w *Worker) Handler(started <-chan struct{}) http.Handler {
 		"GET /connector-plugins": func(call) (int, any, error) {
 			return http.StatusOK, []object{{"class": connectorClass, "type": "source", "version": debezium.Version}}, nil
 		},
+		"/": func(c call) (int, any, error) {
+			return 0, nil, refuse(http.StatusNotFound, "Lockstep does not have the call %s %s", c.Method, c.URL.Path)
+		},
 		"GET /connectors":                  call.list,
 		"GET /connectors/{$}":              call.list,
 		"POST /connectors":                 call.create,
