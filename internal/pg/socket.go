@@ -113,7 +113,7 @@ func (s *socket) hear(done *atomic.Bool) {
 		if !s.turn.TryLock() { // someone is reading
 			continue
 		}
-		for err := error(nil); err == nil && !s.dry(); {
+		for err := error(nil); err == nil && !done.Load() && !s.dry(); {
 			if _, err = s.in.Peek(1); err == nil {
 				_, err = io.CopyN(&s.early, s.in, int64(s.in.Buffered()))
 			}
