@@ -58,6 +58,16 @@ func TestEventsComeBackAsTheyWere(t *testing.T) {
 	}
 }
 
+func TestABlockHasFewTables(t *testing.T) {
+	var rows Rows
+	for id := uint32(1); !rows.Full(); id++ {
+		rows.Add(keyed(id, "int4", event.Int32), &event.Event{Op: event.Insert, Row: change.NewRow([]change.Value{text("1"), {'n'}})})
+	}
+	if len(rows.tables) > 100 {
+		t.Errorf("a reader would have to lock %d tables before it could commit", len(rows.tables))
+	}
+}
+
 func TestARecordStaysWithinItsOverhead(t *testing.T) {
 	noise := make([]byte, MaxPiece)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)

@@ -32,7 +32,8 @@ func (r *Relay) wait(ctx context.Context, heedStop bool) error {
 	for {
 		l, err := r.open(ctx)
 		for err == nil {
-			began, done := time.Now(), false
+			var done bool
+			began := time.Now()
 			if done, err = w.check(ctx, l); done || err != nil {
 				break
 			}
