@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -25,8 +26,6 @@ func (p *Pair) Run(ctx context.Context, untilCaughtUp bool) error {
 	pause := backoff.NewExponentialBackOff()
 	pause.InitialInterval, pause.MaxInterval = 100*time.Millisecond, 2*time.Second
 	defer r.stopSpooling()
-	defer p.source.Anticipate()()
-	defer p.target.Anticipate()()
 	for {
 		started, position := time.Now(), r.position
 		err := r.once(ctx)
@@ -93,6 +92,13 @@ func (r *runner) stopSpooling() {
 
 // once runs the pipeline until something ends it.
 func (r *runner) once(ctx context.Context) error {
+	streaming := func() {}
+	if r.complaint == "" { // a start opens many connections, but in an outage it does not get far
+		source, target := r.source.Anticipate(), r.target.Anticipate()
+		streaming = sync.OnceFunc(func() { go source(); go target() })
+		defer source()
+		defer target()
+	}
 	l, err := r.open(ctx)
 	defer l.close()
 	if err != nil {
@@ -127,7 +133,7 @@ func (r *runner) once(ctx context.Context) error {
 			r.spoolAlone(ctx, l)
 		}
 	}
-	err = r.serve(ctx, l)
+	err = r.serve(ctx, l, streaming)
 	if errors.Is(err, ErrNoPipeline) {
 		return l.whyGone(ctx)
 	}
@@ -149,7 +155,7 @@ func (l *link) whyGone(ctx context.Context) error {
 	return ErrNoPipeline
 }
 
-func (r *runner) serve(ctx context.Context, l *link) error {
+func (r *runner) serve(ctx context.Context, l *link, streaming func()) error {
 	if l.finished() {
 		return errFinished
 	}
@@ -163,6 +169,7 @@ func (r *runner) serve(ctx context.Context, l *link) error {
 		slog.Info("running", "from", l.from.db.Label, "to", l.to.db.Label, "position", l.follower().Position)
 		r.complaint, r.position = "", l.follower().Position
 		r.spoolAlone(whole, l)
+		e.Reached = func(change.LSN, bool) { streaming() }
 		return e.keepUpBoth(ctx)
 	})
 	if errors.Is(err, ErrCaughtUp) {

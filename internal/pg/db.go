@@ -188,8 +188,8 @@ func (db DB) Same(other DB) bool { return db.url == other.url && !db.several }
 func (db DB) Connect(ctx context.Context) (*Conn, error) {
 	if spare := db.takeSpare(); spare != nil {
 		spare.claim <- db
-		if conn, err := spare.await(ctx); err == nil || Code(err) != "" && !Is(err, UndefinedObject) {
-			return conn, err
+		if conn, err := spare.await(ctx); err == nil { // its failure may be out of date
+			return conn, nil
 		}
 	}
 	started := time.Now()
@@ -199,26 +199,31 @@ func (db DB) Connect(ctx context.Context) (*Conn, error) {
 		}
 		return db, nil
 	})
-	conn, err := db.dial(ctx, reached)
+	conn, err := db.dial(ctx, false, reached)
 	if Is(err, UndefinedObject) && db.server.major.Swap(0) >= 17 { // an older server has taken its place
-		return db.dial(ctx, reached)
+		return db.dial(ctx, false, reached)
 	}
 	return conn, err
 }
 
-// dial asks claimant whose connection it is only once the server has been reached.
-func (db DB) dial(ctx context.Context, claimant func() (DB, error)) (*Conn, error) {
+// dial asks claimant whose connection it is only once the server has been reached. A spare gets no second
+// attempt after that: if it was dropped while it waited, sslmode=prefer would go on without TLS.
+func (db DB) dial(ctx context.Context, spare bool, claimant func() (DB, error)) (*Conn, error) {
 	config, err := db.config()
 	if err != nil {
 		return nil, err
 	}
 	var socket *socket
 	var address string
+	var reached bool
 	config.LookupFunc = func(_ context.Context, host string) ([]string, error) { return []string{host}, nil }
 	config.DialFunc = func(ctx context.Context, network, next string) (net.Conn, error) {
 		connecting := socket == nil || socket.process.Load() == 0 // later dials only carry cancel requests
 		if connecting && db.only != "" && next != db.only {
 			return nil, errors.New("another host is wanted")
+		}
+		if connecting && spare && reached {
+			return nil, errors.New("the spare connection has ended")
 		}
 		raw, err := dialer.DialContext(ctx, network, next)
 		if err != nil {
@@ -235,6 +240,7 @@ func (db DB) dial(ctx context.Context, claimant func() (DB, error)) (*Conn, erro
 		if secure, ok := raw.(*tls.Conn); ok {
 			_ = secure.HandshakeContext(ctx) // a failure shows again at the first write
 		}
+		reached = true
 		owner, err := claimant()
 		if err != nil {
 			return raw, err

@@ -35,12 +35,13 @@ type spare struct {
 }
 
 // Anticipate says that many connections are about to be opened, by this DB and by those that are made from it.
+// done may be called more than once.
 func (db DB) Anticipate() (done func()) {
 	s := db.server
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.anticipating++
-	return func() {
+	return sync.OnceFunc(func() {
 		s.mu.Lock()
 		var unused []*spare
 		if s.anticipating--; s.anticipating == 0 {
@@ -54,7 +55,7 @@ func (db DB) Anticipate() (done func()) {
 			close(sp.claim)
 			_, _ = sp.await(ctx)
 		}
-	}
+	})
 }
 
 // noteDistance hears how long TCP and TLS took.
@@ -79,7 +80,7 @@ func (db DB) newSpare() *spare {
 	go func() {
 		defer close(sp.done)
 		defer cancel()
-		sp.conn, sp.err = db.dial(ctx, sync.OnceValues(func() (DB, error) {
+		sp.conn, sp.err = db.dial(ctx, true, sync.OnceValues(func() (DB, error) {
 			select {
 			case claimant, wanted := <-sp.claim:
 				if wanted {
