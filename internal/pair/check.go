@@ -105,9 +105,10 @@ type checker struct {
 	*link
 	Report
 	adopt   bool
-	fresh   bool // nothing has been set up
-	records bool // DDL will be recorded
-	tables  []*change.Table
+	fresh   bool            // nothing has been set up
+	records bool            // DDL will be recorded
+	sources []*change.Table // all that the source has
+	tables  []*change.Table // the chosen ones
 	// arriving is the tables of a new pipeline as the target is to have them.
 	arriving []*change.Table
 }
@@ -120,13 +121,9 @@ func (l *link) check(ctx context.Context, adopt bool) (Report, error) {
 	if len(c.Of(Obstacle)) > 0 { // the rest would only mislead
 		return c.Report, nil
 	}
-	// Each reads all of the source's shapes, and the second has a connection of its own for that.
-	reviewer := *c
-	reviewer.Report = nil
-	if err := pg.AtOnce(ctx, c.readTables, reviewer.selected); err != nil {
+	if err := pg.InTurn(ctx, c.readTables, c.selected); err != nil {
 		return nil, err
 	}
-	c.Report, c.arriving = append(c.Report, reviewer.Report...), reviewer.arriving
 	err := c.all(ctx, (*checker).walSettings, (*checker).slots, (*checker).locks, (*checker).otherSubscribers, (*checker).schemas,
 		(*checker).schemaChanges, (*checker).sourcePrivileges, (*checker).sequencesReadable, (*checker).identities, (*checker).budget,
 		(*checker).targetPrivileges, (*checker).encodings, (*checker).prerequisites, (*checker).databaseSettings, (*checker).extensions,
@@ -192,12 +189,11 @@ func (c *checker) poolers(ctx context.Context) error {
 // locks holds the tables, every one of which pg_dump locks, against the room that the servers are sure to have for locks.
 func (c *checker) locks(ctx context.Context) error {
 	return c.bothSides(ctx, func(c *checker, s *side) error {
-		var each, sessions, tables int
-		err := s.conn.QueryRow(ctx, `SELECT current_setting('max_locks_per_transaction')::int, current_setting('max_connections')::int, count(*)
-			FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384`).Scan(&each, &sessions, &tables)
-		if tables = max(tables, len(c.tables)); err == nil && tables > each*sessions {
-			c.add(Warning, fmt.Sprintf("ALTER SYSTEM SET max_locks_per_transaction = %d and restart the server", 2*(tables/sessions+1)),
-				"reading the schema locks %d tables, and the %s is only sure to have room for %d locks", tables, s.db.Role, each*sessions)
+		var room pg.LockRoom
+		err := room.Read(s.conn)(ctx)
+		if tables := max(room.Tables, len(c.tables)); err == nil && tables > room.Locks() {
+			c.add(Warning, fmt.Sprintf("ALTER SYSTEM SET max_locks_per_transaction = %d and restart the server", 2*(tables/room.Sessions+1)),
+				"reading the schema locks %d tables, and the %s is only sure to have room for %d locks", tables, s.db.Role, room.Locks())
 		}
 		return err
 	})
@@ -222,18 +218,17 @@ func (c *checker) distinct(ctx context.Context) error {
 }
 
 func (c *checker) readTables(ctx context.Context) (err error) {
-	all, err := c.from.conn.Tables(ctx, "")
-	if err != nil {
+	if c.sources, err = c.from.conn.Tables(ctx, ""); err != nil {
 		return err
 	}
-	if _, err := Matching(c.Tables, all); err != nil {
+	if _, err := Matching(c.Tables, c.sources); err != nil {
 		c.add(Obstacle, "correct the pattern", "%v", err)
 	}
-	if c.fresh && len(all) == 0 {
+	if c.fresh && len(c.sources) == 0 {
 		c.add(Warning, "check that --source and --target are the right way round, and name the right databases", "the source has no tables")
 	}
 	chosen := c.selection(c.from).Edited(c.Selection)
-	c.tables = slices.DeleteFunc(all, func(t *change.Table) bool { return !chosen.Chooses(t) })
+	c.tables = slices.DeleteFunc(slices.Clone(c.sources), func(t *change.Table) bool { return !chosen.Chooses(t) })
 	return nil
 }
 

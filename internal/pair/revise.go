@@ -93,7 +93,7 @@ func (c *checker) review(ctx context.Context) (edit *selection.Edit, adopt bool,
 			return nil, false, err
 		}
 	}
-	if edit, err = c.selector(wanted).Review(ctx, stored, store.TablesOf(members)); err != nil {
+	if edit, err = c.selector(wanted).ReviewOf(ctx, c.sources, stored, store.TablesOf(members)); err != nil {
 		return nil, false, err
 	}
 	c.Describe(edit, c.fresh, c.DropRemoved)

@@ -61,7 +61,11 @@ func (w *waiter) watch(ctx context.Context, l *link) error {
 			return err
 		}
 		w.holdup = holdup
-		if err := pg.Sleep(ctx, min(10*time.Millisecond+time.Since(w.started)/100, 250*time.Millisecond)); err != nil {
+		pause := 10*time.Millisecond + time.Since(w.started)/100
+		if l.to.end.Following() { // each look counts the tables that are not ready, which takes from their copy
+			pause += time.Duration(l.follower().Unready) * 30 * time.Microsecond
+		}
+		if err := pg.Sleep(ctx, min(pause, 250*time.Millisecond)); err != nil {
 			return err
 		}
 		if err := l.read(ctx); err != nil {

@@ -117,6 +117,20 @@ func (c *Conn) Identify(ctx context.Context) (Identity, error) {
 // WALEndSQL is an expression for how far a server's WAL goes, on a primary or a standby.
 const WALEndSQL = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END"
 
+// LockRoom holds a database's tables against the locks that its server is sure to have room for.
+type LockRoom struct{ Tables, Sessions, PerSession int }
+
+// Locks returns how many that is.
+func (r LockRoom) Locks() int { return r.Sessions * r.PerSession }
+
+// Read returns a step that fills it in.
+func (r *LockRoom) Read(c *Conn) Step {
+	return func(ctx context.Context) error {
+		return c.QueryRow(ctx, `SELECT count(*), current_setting('max_connections')::int, current_setting('max_locks_per_transaction')::int
+			FROM pg_class WHERE relkind IN ('r', 'p') AND oid >= 16384`).Scan(&r.Tables, &r.Sessions, &r.PerSession)
+	}
+}
+
 // Allowed reports whether this user may run a statement, by trying it and rolling back. Managed services grant
 // abilities that the catalog does not show.
 func (c *Conn) Allowed(ctx context.Context, sql string) (bool, error) {

@@ -4,8 +4,6 @@ import (
 	"context"
 	"database/sql/driver"
 	"encoding/json"
-	"fmt"
-	"log/slog"
 	"strings"
 	"time"
 
@@ -172,31 +170,6 @@ func (c *Conn) transactionSQL() (begin, commit, undo string) {
 		return "SAVEPOINT atomically", "RELEASE atomically", "ROLLBACK TO atomically; RELEASE atomically"
 	}
 	return "BEGIN", "COMMIT", "ROLLBACK"
-}
-
-// Gently runs SQL that needs a strong lock on one table, without making the application queue behind it for more than
-// a moment. It tries until it succeeds, saying who is in the way. A table that has been dropped is passed over.
-func (c *Conn) Gently(ctx context.Context, table change.Name, sql string) error {
-	// The first lock holds up no reads or writes, so it may wait long enough for autovacuum to give way.
-	script := fmt.Sprintf(`SET LOCAL synchronous_commit = off; LOCK ONLY %s IN SHARE UPDATE EXCLUSIVE MODE;
-		SET LOCAL lock_timeout = '100ms'; %s`, table.Quoted(), sql)
-	for attempt := 1; ; attempt++ {
-		err := c.Run(ctx, script)
-		if Is(err, UndefinedTable, UnknownSchema) {
-			return nil
-		}
-		if !Is(err, LockNotAvailable) {
-			return err
-		}
-		if attempt%10 == 3 {
-			holders, _ := Values[int32](ctx, c, `SELECT DISTINCT pid FROM pg_locks WHERE relation = to_regclass($1) AND granted
-				AND pid IS NOT NULL AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`, table.Quoted())
-			slog.Warn("waiting for a moment when the table is free", "on", c.DB.Role, "table", table, "held_by_pids", holders)
-		}
-		if err := Sleep(ctx, min(time.Duration(attempt)*100*time.Millisecond, time.Second)); err != nil {
-			return err
-		}
-	}
 }
 
 // Sleep waits, unless the context ends first.

@@ -155,7 +155,7 @@ func (c *Conn) pipeline(ctx context.Context, queries []*query) {
 			err = q.read(pgx.RowsFromResultReader(c.TypeMap(), reader))
 		}
 		if c.IsClosed() {
-			broken = cmp.Or(err, error(pgconn.ErrConnClosed))
+			broken = cmp.Or(err, pgconn.ErrConnClosed)
 		} else if _, late := pipeline.GetResults(); late != nil { // which is the commit's
 			if err = cmp.Or(err, late); c.IsClosed() {
 				broken = err

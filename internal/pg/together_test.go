@@ -2,10 +2,12 @@ package pg
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
 
+	"lockstep/internal/change"
 	"lockstep/internal/pgbin"
 	"lockstep/internal/scratch"
 )
@@ -97,6 +99,21 @@ func TestFewRoundTrips(t *testing.T) {
 		})
 		if again := conn.Together(ctx, conn.Running("SELECT")); !Transient(err) || !Transient(last) || !Transient(again) {
 			t.Errorf("got %v, %v and %v, want errors that pass", err, last, again)
+		}
+	})
+
+	t.Run("alterations go on past a table that is gone, and stop at one that fails", func(t *testing.T) {
+		conn := connect(t)
+		must(t, conn.Run(ctx, "CREATE TABLE public.done (n int PRIMARY KEY); CREATE TABLE public.bad ()"))
+		var alterations []Alteration
+		for n := range 2 * alterationsAtOnce {
+			alterations = append(alterations, Alteration{change.Name{Schema: "public", Name: "done"}, fmt.Sprintf("INSERT INTO public.done VALUES (%d)", n)})
+		}
+		alterations[10].Table.Name = "gone"
+		alterations[70].Table.Name, alterations[70].SQL = "bad", "SELECT 1 / 0"
+		at, err := conn.GentlyAll(ctx, alterations)
+		if count, _ := Value[int](ctx, conn, "SELECT count(*) FROM public.done"); count != 69 || at.Name != "bad" || !Is(err, ClassData) {
+			t.Errorf("%d were made before %s failed with %v, want 69", count, at, err)
 		}
 	})
 

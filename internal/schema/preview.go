@@ -2,6 +2,7 @@ package schema
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 
 	"lockstep/internal/pg"
@@ -64,12 +65,16 @@ func (p *Preview) make(ctx context.Context, db pg.DB, major int) error {
 	}
 	defer conn.Close()
 	var dump *dump
-	err = conn.Together(ctx, pg.Into(&p.query, conn, fingerprintSQL), func(ctx context.Context) (err error) {
+	var room pg.LockRoom
+	err = conn.Together(ctx, pg.Into(&p.query, conn, fingerprintSQL), room.Read(conn), func(ctx context.Context) (err error) {
 		dump, err = prepareDump(ctx, conn, snapshot, major)
 		return err
 	})
 	if err != nil {
 		return err
+	}
+	if room.Tables > room.Locks() { // to fill the lock table could fail the application, for a run that may yet be refused
+		return errors.New("the server may not have room to lock every table")
 	}
 	return pg.AtOnce(ctx, func(ctx context.Context) (err error) {
 		p.plan, err = dump.run(ctx)

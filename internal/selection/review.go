@@ -33,11 +33,18 @@ type Revision struct {
 
 // Review holds the selector's selection against the source's catalog, and against the stored selection and the tables
 // that the sink has by it. For a new pipeline those are zero. It changes nothing.
-func (s *Selector) Review(ctx context.Context, stored config.Selection, known []*change.Table) (edit *Edit, err error) {
+func (s *Selector) Review(ctx context.Context, stored config.Selection, known []*change.Table) (*Edit, error) {
+	return s.ReviewOf(ctx, nil, stored, known)
+}
+
+// ReviewOf is Review for a caller that has read all of the source's tables, unless they are nil.
+func (s *Selector) ReviewOf(ctx context.Context, sources []*change.Table, stored config.Selection, known []*change.Table) (edit *Edit, err error) {
 	err = s.DB.Use(ctx, func(conn *pg.Conn) error {
-		r := &review{Selector: s, Edit: &Edit{}, conn: conn, stored: stored}
-		if r.sources, err = conn.Tables(ctx, ""); err != nil {
-			return err
+		r := &review{Selector: s, Edit: &Edit{}, conn: conn, stored: stored, sources: sources}
+		if sources == nil {
+			if r.sources, err = conn.Tables(ctx, ""); err != nil {
+				return err
+			}
 		}
 		edit = r.Edit
 		if err := r.compare(ctx, known); err != nil {

@@ -141,15 +141,17 @@ func (g gatepost) guard(ctx context.Context, conn *pg.Conn, tables []*change.Tab
 	for _, name := range guarded {
 		has[name] = true
 	}
+	var alterations []pg.Alteration
 	for _, table := range tables {
 		if table.Kind == change.Materialized || has[table.FullName()] {
 			continue
 		}
 		sql := fmt.Sprintf(`CREATE OR REPLACE TRIGGER %[1]s BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %[2]s EXECUTE FUNCTION %[3]s;
 			ALTER TABLE ONLY %[2]s ENABLE ALWAYS TRIGGER %[1]s`, change.Quote(GuardName(g.id)), table.Quoted(), g.function("gate"))
-		if err := conn.Gently(ctx, table.FullName(), sql); err != nil {
-			return fmt.Errorf("guarding %s on the %s: %w", table, conn.DB.Role, err)
-		}
+		alterations = append(alterations, pg.Alteration{Table: table.FullName(), SQL: sql})
+	}
+	if table, err := conn.GentlyAll(ctx, alterations); err != nil {
+		return fmt.Errorf("guarding %s on the %s: %w", table, conn.DB.Role, err)
 	}
 	return nil
 }
@@ -167,11 +169,14 @@ func Unguard(ctx context.Context, conn *pg.Conn, end *End) error {
 
 func (g gatepost) unguard(ctx context.Context, conn *pg.Conn) error {
 	guarded, err := guardedTables(ctx, conn, g.id, "true")
-	for _, table := range guarded {
-		if err := conn.Gently(ctx, table, "DROP TRIGGER "+change.Quote(GuardName(g.id))+" ON "+table.Quoted()); err != nil {
-			return err
-		}
+	if err != nil {
+		return err
 	}
+	alterations := make([]pg.Alteration, len(guarded))
+	for i, table := range guarded {
+		alterations[i] = pg.Alteration{Table: table, SQL: "DROP TRIGGER " + change.Quote(GuardName(g.id)) + " ON " + table.Quoted()}
+	}
+	_, err = conn.GentlyAll(ctx, alterations)
 	return err
 }
 

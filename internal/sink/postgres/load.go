@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"time"
 
 	"lockstep/internal/change"
@@ -83,10 +84,22 @@ func (l *load) Fill(ctx context.Context) error {
 	if err := l.fill(ctx); err != nil {
 		return err
 	}
-	if !l.starting {
+	if l.makesSequencesLate() {
 		return l.index(ctx)
 	}
-	return pg.AtOnce(ctx, l.index, func(ctx context.Context) error { return l.AfterCopy(ctx, l.source) })
+	return pg.AtOnce(ctx, l.index, l.afterCopy)
+}
+
+func (l *load) makesSequencesLate() bool {
+	return slices.ContainsFunc(l.late, func(e *schema.Entry) bool { return e.Kind == "SEQUENCE" })
+}
+
+// afterCopy runs beside the indexing, unless it has to wait for a sequence to be made.
+func (l *load) afterCopy(ctx context.Context) error {
+	if !l.starting {
+		return nil
+	}
+	return l.AfterCopy(ctx, l.source)
 }
 
 func (l *load) Tables() (tables []*change.Table) {
@@ -114,7 +127,11 @@ func (l *load) Finish(ctx context.Context) error {
 	for _, member := range l.loading {
 		l.members[member.Table.ID] = member
 	}
-	err := pg.InTurn(ctx, l.putOffKeys, l.complete, l.refresh, l.analyzeViews, l.finish)
+	steps := []pg.Step{l.putOffKeys, l.complete, l.refresh, l.analyzeViews}
+	if l.makesSequencesLate() {
+		steps = append(steps, l.afterCopy)
+	}
+	err := pg.InTurn(ctx, append(steps, l.finish)...)
 	if err == nil && len(l.loading) > 0 {
 		slog.Info("tables are level with the source", "tables", len(l.loading)-len(l.moved), "took", time.Since(l.started).Round(time.Millisecond))
 	}
@@ -235,10 +252,16 @@ func (l *load) complete(ctx context.Context) error {
 	if err := l.late.Without(l.built).Create(ctx, l.conn, func(e *schema.Entry, err error) error { return l.retryKey(ctx, e, err) }); err != nil {
 		return err
 	}
-	if len(l.late) == 0 {
+	if !slices.ContainsFunc(l.late, mayAddTriggers) {
 		return nil
 	}
 	return l.followAll(ctx, l.loading)
+}
+
+// mayAddTriggers is false for an index on plain columns, which is all that comes after the rows of most tables.
+func mayAddTriggers(e *schema.Entry) bool {
+	index := e.Kind == "INDEX" || e.Kind == "CONSTRAINT" || e.Kind == "INDEX ATTACH"
+	return !index || strings.Count(e.SQL, "(") > 1
 }
 
 // retryKey gets a foreign key made although the table that it leads to is not level, by emptying the one that has it.

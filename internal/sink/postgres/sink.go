@@ -31,7 +31,7 @@ type Options struct {
 	Selection config.Selection
 	Workers   int
 	Limit     *rate.Limiter // on the bytes that are copied; nil for none
-	// AfterCopy brings over what is not in tables. It runs beside the indexing of a Load that starts the stream.
+	// AfterCopy brings over what is not in tables. It runs once the rows are in, in a Load that starts the stream.
 	AfterCopy func(context.Context, *pg.Snapshot) error
 	Previews  Previews
 	Sharing

@@ -99,10 +99,12 @@ func (s *Source) createPublication(ctx context.Context, conn *pg.Conn) error {
 		slog.Info("creating a publication on the source", "name", s.Publication(), "for", "a list of tables")
 		return conn.Run(ctx, create("TABLE lockstep.log"))
 	}
-	for _, need := range needs {
-		if err := fit(ctx, conn, need); err != nil {
-			return err
-		}
+	fits := make([]pg.Alteration, len(needs))
+	for i, need := range needs {
+		fits[i] = fit(need)
+	}
+	if _, err := conn.GentlyAll(ctx, fits); err != nil {
+		return err
 	}
 	slog.Info("creating a publication on the source", "name", s.Publication(), "for", "all tables")
 	return conn.Run(ctx, create("ALL TABLES"))
@@ -133,10 +135,10 @@ func record(ctx context.Context, conn *pg.Conn) (bool, error) {
 	return true, nil
 }
 
-func fit(ctx context.Context, conn *pg.Conn, need Need) error {
+func fit(need Need) pg.Alteration {
 	name := change.Name{Schema: need.Schema, Name: need.Name}
 	slog.Info("setting REPLICA IDENTITY FULL on the source, for want of a key", "table", name)
-	return conn.Gently(ctx, name, fmt.Sprintf("SELECT lockstep.fit(%d)", need.ID))
+	return pg.Alteration{Table: name, SQL: fmt.Sprintf("SELECT lockstep.fit(%d)", need.ID)}
 }
 
 // addTables adds one table to a transaction, so that it never holds a lock while it waits for another.
@@ -161,26 +163,26 @@ func (s *Source) addTables(ctx context.Context, conn *pg.Conn) error {
 	if err != nil {
 		return err
 	}
+	var alterations []pg.Alteration
 	for _, table := range tables {
 		need, inNeed := needy[table.ID]
 		if table.Kind != change.Ordinary || table.Unlogged || need.Impossible && !table.Published() {
 			continue
 		}
 		if inNeed {
-			err = fit(ctx, conn, need)
+			alterations = append(alterations, fit(need))
 		}
-		if err == nil && !table.Published() {
-			err = conn.Gently(ctx, table.FullName(), fmt.Sprintf("SELECT lockstep.publish(%s, %d, %s)", pg.Literal(s.Publication()), table.ID, pg.Literal(table.Quoted())))
-		}
-		if pg.Is(err, pg.InsufficientPrivilege) {
-			return &change.Stop{Table: table.String(), Cause: "cannot publish a table: " + pg.Explain(err),
-				Remedy: "make this user a member of the role that owns it, or leave it out with --exclude-table"}
-		}
-		if err != nil {
-			return err
+		if !table.Published() {
+			alterations = append(alterations, pg.Alteration{Table: table.FullName(),
+				SQL: fmt.Sprintf("SELECT lockstep.publish(%s, %d, %s)", pg.Literal(s.Publication()), table.ID, pg.Literal(table.Quoted()))})
 		}
 	}
-	return nil
+	table, err := conn.GentlyAll(ctx, alterations)
+	if pg.Is(err, pg.InsufficientPrivilege) {
+		return &change.Stop{Table: table.String(), Cause: "cannot publish a table: " + pg.Explain(err),
+			Remedy: "make this user a member of the role that owns it, or leave it out with --exclude-table"}
+	}
+	return err
 }
 
 // Withdraw takes tables out of a publication that lists them, and gives them back their replica identities.
@@ -230,11 +232,13 @@ func restoreIdentities(ctx context.Context, conn *pg.Conn) error {
 		FROM lockstep.identity JOIN pg_class c ON c.oid = relation JOIN pg_namespace n ON n.oid = relnamespace
 		WHERE (nspname, relname) NOT IN (SELECT schemaname, tablename FROM pg_publication_tables JOIN pg_publication USING (pubname)
 			WHERE pubupdate OR pubdelete)`)
-	for _, table := range tables {
-		name := change.Name{Schema: table.Schema, Name: table.Name}
-		if err := conn.Gently(ctx, name, fmt.Sprintf("SELECT lockstep.unfit(%d)", table.ID)); err != nil {
-			return err
-		}
+	if err != nil {
+		return err
 	}
+	alterations := make([]pg.Alteration, len(tables))
+	for i, table := range tables {
+		alterations[i] = pg.Alteration{Table: change.Name{Schema: table.Schema, Name: table.Name}, SQL: fmt.Sprintf("SELECT lockstep.unfit(%d)", table.ID)}
+	}
+	_, err = conn.GentlyAll(ctx, alterations)
 	return err
 }
