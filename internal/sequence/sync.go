@@ -166,7 +166,7 @@ func read(ctx context.Context, conn *pg.Conn, all []listed) ([]Sequence, error) 
 	var hidden []string
 	for i, l := range all {
 		if sequences[i] = l.Sequence; !l.Readable {
-			hidden = append(hidden, l.Name.String())
+			hidden = append(hidden, l.String())
 		}
 	}
 	if len(hidden) > 0 {
