@@ -300,15 +300,23 @@ func (k *policyChecker) collisions(ctx context.Context) error {
 		}
 		return err
 	}
-	var names []string
+	var names, others []string
 	for _, pair := range pairs {
-		if pair.Collides() && !pair.Source.Cycle {
+		switch {
+		case !pair.Collides() || pair.Source.Cycle:
+		case pair.Source.Alterable:
 			names = append(names, pair.Source.String())
+		default:
+			others = append(others, pair.Source.String())
 		}
 	}
-	when := ""
+	when, level := "", Obstacle
 	if !interleaves(k.Conflicts) {
-		when = "once the target draws from a sequence, or at once with --interleave-sequences, "
+		when, level = "each only once the target draws from it, or all at once with --interleave-sequences, ", Warning
+	}
+	if len(others) > 0 {
+		k.add(level, "make Lockstep's user a member of their owners; or draw from them on one end only, and give --exclude-sequence",
+			"these sequences collide if both ends draw from them, and Lockstep may not alter them on the source: %s", some(others))
 	}
 	if len(names) > 0 {
 		k.add(Change, "", "both ends: %sdouble the step of these sequences, which would collide, so that the ends take turns "+

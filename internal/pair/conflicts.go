@@ -143,9 +143,6 @@ func (u *upkeep) tendConflicts(ctx context.Context) error {
 		}
 		return u.awaitNewcomers(ctx)
 	}
-	if err := l.interleaveOnceDrawn(ctx); err != nil {
-		return err
-	}
 	if whole != nil && u.version != u.vetted { // a new table that a pattern takes has yet to send its old rows
 		u.vetted = u.version
 		tables, err := l.stream().Tables(ctx, l.from.conn)

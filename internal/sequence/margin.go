@@ -15,6 +15,7 @@ type Sequence struct {
 	Cycle               bool
 	Last                int64
 	Called              bool // Last has been handed out
+	Alterable           bool // Lockstep's role has its owner's rights
 
 	note note // zero if Lockstep has never set it
 }

@@ -25,6 +25,7 @@ type Syncer struct {
 	Selection config.Selection
 	seen      map[uint32]sample
 	newcomers bool
+	warned    map[uint32]bool
 }
 
 type sample struct {
@@ -140,7 +141,7 @@ func listBoth(ctx context.Context, source, target *pg.Conn, serves bool) (ours, 
 }
 
 func list(ctx context.Context, conn *pg.Conn, serves bool) ([]listed, error) {
-	return pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false,
+	return pg.Rows[listed](ctx, conn, `SELECT nspname, relname, c.oid, seqincrement, seqmin, seqmax, seqcycle, 0::bigint, false, pg_has_role(relowner, 'USAGE'),
 			has_table_privilege(c.oid, 'SELECT') IS NOT FALSE AND has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
 			(SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_class WHERE oid = owner),
 			(SELECT ARRAY[(SELECT nspname FROM pg_namespace WHERE oid = t.relnamespace), t.relname]::text[] FROM pg_class t
@@ -252,6 +253,14 @@ func (s *Syncer) measure(sequences []Sequence, now time.Time) {
 // got in the way.
 func (s *Syncer) Sync(ctx context.Context, source, target *pg.Conn) error {
 	pairs, err := s.Read(ctx, source, target)
+	if err != nil {
+		return err
+	}
+	return s.keepMargins(ctx, source, target, pairs)
+}
+
+func (s *Syncer) keepMargins(ctx context.Context, source, target *pg.Conn, pairs []Pair) error {
+	pairs, err := withoutInterleaved(ctx, source, pairs) // a margin would put the target on the source's turn
 	if err != nil {
 		return err
 	}

@@ -7,4 +7,4 @@ CREATE TABLE lockstep.moved_sequence (
 );
 
 -- As a source: the sequences whose step has been doubled, so that the target can draw the values in between.
-CREATE TABLE lockstep.interleaved (relation oid PRIMARY KEY, step bigint NOT NULL);
+CREATE TABLE lockstep.interleaved (pipeline text, relation oid, step bigint NOT NULL, PRIMARY KEY (pipeline, relation));
