@@ -70,6 +70,11 @@ func TestNoPolicyLosesRowsOrAddsUpPricesUnasked(t *testing.T) {
 	refused(t, p.Call("run"), "public.rates", "rate may be no counter")
 	p.catchUp("--on-conflict", "source-wins")
 	p.Target.has("SELECT rate FROM rates", "0.5")
+	p.Target.SQL("DELETE FROM bag")
+	p.Source.SQL("UPDATE bag SET line = 'back'")
+	p.catchUp()
+	p.Target.has("TABLE bag", "back")
+	p.Target.has("SELECT kind, outcome FROM lockstep.conflict WHERE key ^@ '(line)'", "update_missing|remote")
 	p.catchUp("--on-conflict", "stop")
 }
 

@@ -11,6 +11,7 @@ import (
 
 // writeKeyless is for changes to a table with no key that have failed together. There the only conflict is a row that
 // is gone, and halving the changes finds it. It may have been updated here, so adding its new version could make two of it.
+// Only source-wins asks for that version whatever became of the row, and the conflict's record names it.
 func (s *Sink) writeKeyless(ctx context.Context, batch *change.Batch, t *table, changes []change.Change) error {
 	if len(changes) > 1 {
 		for half := range slices.Chunk(changes, (len(changes)+1)/2) {
@@ -45,7 +46,7 @@ func (s *Sink) writeKeyless(ctx context.Context, batch *change.Batch, t *table, 
 			return r.stopAtConflict(st)
 		case resolution == config.TargetWins:
 			st.outcome, st.result = keptLocal, nil
-		case st.remote != nil:
+		case st.remote != nil && resolution != config.SourceWins:
 			return r.stop(st, "both ends have written the same row, and with no key nothing says which row here it has become",
 				"put the row back as it was and run again, and give the table a primary key")
 		}
