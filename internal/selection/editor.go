@@ -15,6 +15,7 @@ type editor struct {
 	tables map[string][]*subject // by their names on the source, with no schema
 	path   []string
 	names  func() *columnNames // worked out only for the statements that need them
+	nulled []string            // the views and routines that have lost constants
 }
 
 // subject is a table that arrives otherwise than it is. The zero value is any other.
@@ -113,7 +114,12 @@ func (e *editor) statement(s sqltext.Statement) string {
 		}
 	}
 	if made := s.From(1).Skip("or", "replace").Skip("recursive").Skip("materialized"); s.Starts("create") && made.At(0).Is("view", "function", "procedure") {
-		return e.names().withoutPrivateConstants(s)
+		text := e.names().withoutPrivateConstants(s)
+		if text != s.String() {
+			name, _ := made.From(1).Skip("if", "not", "exists").Name()
+			e.nulled = append(e.nulled, made.At(0).Value+" "+name.String())
+		}
+		return text
 	}
 	if s.Starts("create", "unique") && !t.staysUnique(rest, false) {
 		return s.Edit(sqltext.Replacement{Of: s.Token(1)})

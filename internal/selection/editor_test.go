@@ -1,6 +1,7 @@
 package selection
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
@@ -9,7 +10,8 @@ import (
 	"lockstep/internal/sqltext"
 )
 
-// testEditor has users, without key and with masks on mail, pin and plan; log, an archive; and orders, with a filter.
+// testEditor has users, without key and with masks on mail, pin and plan; log, an archive; orders, with a filter;
+// and shops, whose plan arrives as it is.
 func testEditor() *editor {
 	table := func(id uint32, name string, view change.View, hidden int, columns ...string) *change.Table {
 		source := change.Table{ID: id, Schema: "public", Name: name, Key: []string{"id"}}
@@ -25,6 +27,7 @@ func testEditor() *editor {
 		table(1, "users", change.View{Masks: masks}, 1, "id", "mail", "pin", "plan", "n", "key"),
 		table(2, "log", change.View{Skips: "DT"}, 0, "id", "code"),
 		table(3, "orders", change.View{Filter: &change.Filter{}}, 0, "id"),
+		table(4, "shops", change.View{}, 0, "id", "plan"),
 	}
 	return newEditor(tables, tables, []string{"public"})
 }
@@ -63,6 +66,37 @@ func TestEditor(t *testing.T) {
 		}
 		if got := strings.Join(strings.Fields(testEditor().statement(sqltext.Parse(text))), " "); got != want {
 			t.Errorf("%s\n gives %s\n  want %s", text, got, want)
+		}
+	}
+}
+
+func TestPrivateConstants(t *testing.T) {
+	for body, want := range map[string]string{
+		"SELECT now() - interval '18 years' > pin, now() - pin > interval '18 years', age(pin) > '18 years' FROM users": same,
+		"SELECT data->>'k' = mail, mail = data->>'k', pin->'k', x AT TIME ZONE 'utc' = pin FROM users":                  same,
+		"SELECT 1 FROM users WHERE mail LIKE '%' || $1":                                                                 same,
+		"SELECT 1 FROM users u JOIN shops ON shops.plan = 'a' JOIN public.shops AS s ON 'b' = s.plan":                   same,
+		"SELECT 1 FROM users WHERE id IN (SELECT id FROM shops WHERE plan = 'a')":                                       same,
+		"SELECT 1 FROM users u, shops s WHERE s.plan = 'a' AND u.plan = 'b'":                                            "SELECT 1 FROM users u, shops s WHERE s.plan = 'a' AND u.plan = NULL",
+		"SELECT 1 FROM shops WHERE EXISTS (SELECT FROM users shops WHERE shops.plan = 'a')":                             "SELECT 1 FROM shops WHERE EXISTS (SELECT FROM users shops WHERE shops.plan = NULL)",
+		"SELECT 1 FROM shops WHERE plan = 'a' UNION SELECT 1 FROM users WHERE plan = 'b'":                               "SELECT 1 FROM shops WHERE plan = 'a' UNION SELECT 1 FROM users WHERE plan = NULL",
+		"SELECT 1 FROM shops, (SELECT * FROM users) u WHERE u.plan = 'a'":                                               "SELECT 1 FROM shops, (SELECT * FROM users) u WHERE u.plan = NULL",
+		"UPDATE users SET plan = 'a', n = '1' WHERE mail IS NOT DISTINCT FROM N'b'":                                     "UPDATE users SET plan = NULL, n = '1' WHERE mail IS NOT DISTINCT FROM NULL",
+		"SELECT interval '1 day' > pin, pin IN (date '2001-02-03', $1, 'b')":                                            "SELECT NULL::interval > pin, pin IN (NULL::date, $1, NULL)",
+		"IF timestamp(3) with time zone '2001-02-03' = pin OR pin < interval '1' year":                                  "IF NULL::timestamp(3) with time zone = pin OR pin < NULL::interval year",
+		"SELECT (mail)::text = ANY ((ARRAY['a'::character varying, 'b'::varchar(3)])::text[])":                          "SELECT (mail)::text = ANY ((ARRAY[NULL::character varying, NULL::varchar(3)])::text[])",
+		"SELECT 'a' = pg_catalog.lower($1.mail), coalesce(mail, '') = 'b'":                                              "SELECT NULL = pg_catalog.lower($1.mail), coalesce(mail, '') = NULL",
+	} {
+		var named []string
+		if want == same {
+			want = body
+		} else {
+			named = []string{"function app.f"}
+		}
+		const head = "CREATE FUNCTION app.f() RETURNS int AS $$"
+		e := testEditor()
+		if got := e.statement(sqltext.Parse(head + body + "$$")); got != head+want+"$$" || !slices.Equal(e.nulled, named) {
+			t.Errorf("%s\n gives %s, and names %q\n  want %s", body, got, e.nulled, want)
 		}
 	}
 }

@@ -131,6 +131,7 @@ func (s *Selector) translate(ctx context.Context, out *change.SchemaChange, know
 		return edited
 	}
 	command.Statements, command.Afterwards = edit(command.Statements), edit(command.Afterwards)
+	e.warnOfNulled()
 	if command.Index != nil {
 		index := *command.Index
 		if command.Index, index.Definition = &index, e.statement(sqltext.Parse(index.Definition)); index.Definition == "" {

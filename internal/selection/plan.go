@@ -28,6 +28,7 @@ func Plan(ctx context.Context, source *pg.Conn, dump schema.Plan, tables []*chan
 	all := dump.For(change.Sources(tables), selection)
 	e := newEditor(tables, tables, nil)
 	gone := all.Dependents(func(entry *schema.Entry) bool { return len(e.tables) > 0 && !e.entry(entry) })
+	e.warnOfNulled()
 	want, left := all.Without(gone), all.Where(func(entry *schema.Entry) bool { return gone[entry.Key] })
 	if names != nil {
 		names.knowing(tables).plan(all)

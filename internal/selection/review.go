@@ -275,6 +275,9 @@ func (r *review) checkSource(ctx context.Context) error {
 	if r.Events {
 		return nil
 	}
+	if err := r.checkConstants(ctx); err != nil {
+		return err
+	}
 	return r.checkPartitions(ctx)
 }
 
