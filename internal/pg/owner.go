@@ -1,6 +1,7 @@
 package pg
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -92,7 +93,7 @@ func (c *Conn) Planned(ctx context.Context, table *change.Table, query string, s
 	case !able:
 		return query, err
 	}
-	return "FETCH ALL lockstep_rows", c.Run(ctx, "SELECT lockstep.run_as($1, $2, '{}', NULL)", table.Owner, "DECLARE lockstep_rows NO SCROLL CURSOR FOR "+query)
+	return fetchAll, c.Run(ctx, "SELECT lockstep.run_as($1, $2, '{}', NULL)", table.Owner, "DECLARE "+cursor+" NO SCROLL CURSOR FOR "+query)
 }
 
 // PlannedIfCoded is Planned for reading whole rows, which is slower through a cursor. It takes only the tables that had
@@ -102,4 +103,39 @@ func (c *Conn) PlannedIfCoded(ctx context.Context, table *change.Table, query st
 		return query, nil
 	}
 	return c.Planned(ctx, table, query, false)
+}
+
+const (
+	cursor   = "lockstep_rows"
+	fetchAll = "FETCH ALL " + cursor
+
+	// The server gathers all of a FETCH before it sends any, in temporary files once past a reader's work_mem. The first
+	// piece fits even if each row fills a page; large values stay where they are stored.
+	firstPiece  = 2000
+	pieceBytes  = 4 << 20
+	rowOverhead = 64
+)
+
+// EachRow calls each with the rows of a query, or of what Planned has returned for one, in a format of the protocol's.
+// The values are valid until it returns.
+func (c *Conn) EachRow(ctx context.Context, query string, format int16, each func([][]byte) error) error {
+	for piece := firstPiece; ; {
+		sql := query
+		if query == fetchAll {
+			sql = fmt.Sprintf("FETCH %d %s", piece, cursor)
+		}
+		var count, size int
+		var err error
+		rows := c.PgConn().ExecParams(ctx, sql, nil, nil, nil, []int16{format})
+		for ; err == nil && rows.NextRow(); count++ {
+			for _, value := range rows.Values() {
+				size += len(value)
+			}
+			err = each(rows.Values())
+		}
+		if _, closeErr := rows.Close(); err != nil || closeErr != nil || query != fetchAll || count < piece {
+			return cmp.Or(err, closeErr)
+		}
+		piece = max(firstPiece, pieceBytes/(size/count+rowOverhead))
+	}
 }

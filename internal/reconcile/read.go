@@ -4,7 +4,6 @@ package reconcile
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/binary"
 	"io"
@@ -72,14 +71,14 @@ func fetchAsCopy(ctx context.Context, conn *pg.Conn, fetch string, inBinary bool
 	if inBinary {
 		format, appendRow, line = pgtype.BinaryFormatCode, appendBinaryRow, []byte(binaryHeader)
 	}
-	rows := conn.PgConn().ExecParams(ctx, fetch, nil, nil, nil, []int16{format})
-	for err == nil && rows.NextRow() {
-		line = appendRow(line, rows.Values())
-		_, err = to.Write(line)
+	err = conn.EachRow(ctx, fetch, format, func(values [][]byte) error {
+		line = appendRow(line, values)
+		_, err := to.Write(line)
 		line = line[:0]
-	}
-	if _, closeErr := rows.Close(); err != nil || closeErr != nil || !inBinary {
-		return cmp.Or(err, closeErr)
+		return err
+	})
+	if err != nil || !inBinary {
+		return err
 	}
 	_, err = to.Write(append(line, binaryTrailer...))
 	return err
@@ -115,14 +114,7 @@ func scan(ctx context.Context, conn *pg.Conn, table *change.Table, columns []cha
 	if err != nil {
 		return err
 	}
-	rows := conn.PgConn().ExecParams(ctx, query, nil, nil, nil, nil)
-	for err == nil && rows.NextRow() {
-		err = each(masks.Text(rows.Values()))
-	}
-	if _, closeErr := rows.Close(); err == nil {
-		err = closeErr
-	}
-	return err
+	return conn.EachRow(ctx, query, pgtype.TextFormatCode, func(values [][]byte) error { return each(masks.Text(values)) })
 }
 
 // masking masks rows in COPY's text format, of which the server sends one to a message.
