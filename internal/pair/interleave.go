@@ -53,7 +53,7 @@ func (c *cutover) keepSequences(ctx context.Context, syncer *sequence.Syncer) er
 
 func (l *link) shareSequences(ctx context.Context, syncer *sequence.Syncer, turns sequence.Turns) error {
 	pairs, err := syncer.Read(ctx, l.from.conn, l.to.conn)
-	if err == nil && !l.backward { // or the two ends' margins would chase each other
+	if err == nil {
 		err = syncer.Share(ctx, l.from.conn, l.to.conn, pairs, turns)
 	}
 	if err != nil || !slices.ContainsFunc(pairs, turns.Due) {
