@@ -46,9 +46,9 @@ func (l *lane) cross(ctx context.Context, b *journal.Barrier, after journal.Mark
 }
 
 // follow reads what the first lane has made of a barrier's tables. The first time it reads them all, since that lane
-// may have been under an earlier plan when this one started.
+// may have been under an earlier plan when this one started. It does so too if the barrier names none.
 func (l *lane) follow(ctx context.Context, tables []change.Name) error {
-	if !l.crossed {
+	if !l.crossed || len(tables) == 0 {
 		entries, err := l.read(ctx, laneOf(0))
 		if err != nil {
 			return err
