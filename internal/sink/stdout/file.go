@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"lockstep/internal/change"
 	"lockstep/internal/durable"
 	"lockstep/internal/sink/event"
 )
@@ -60,19 +61,31 @@ func (f *file) Drop(context.Context) error {
 // document is the path of a head or a base.
 type document string
 
-func (d document) load() (layer event.Layer, _ error) {
+const format = 1
+
+// stored is what a document holds.
+type stored struct {
+	Format int `json:"format"`
+	event.Layer
+}
+
+func (d document) load() (event.Layer, error) {
 	content, err := os.ReadFile(string(d))
-	if err == nil {
-		err = json.Unmarshal(content, &layer)
+	if errors.Is(err, fs.ErrNotExist) {
+		return event.Layer{}, nil
+	} else if err != nil {
+		return event.Layer{}, fmt.Errorf("reading the position in %s: %w", d, err)
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return layer, fmt.Errorf("reading the position in %s: %w", d, err)
+	var s stored
+	if json.Unmarshal(content, &s) != nil || s.Format != format || s.Serial == 0 {
+		return event.Layer{}, &change.Stop{Cause: fmt.Sprintf("%s is not a state in format %d", d, format),
+			Remedy: "upgrade Lockstep, restore the file, or name another with state= in the target's URL"}
 	}
-	return layer, nil
+	return s.Layer, nil
 }
 
 func (d document) save(layer event.Layer) error {
-	content, err := json.Marshal(layer)
+	content, err := json.Marshal(stored{format, layer})
 	if err != nil {
 		return err
 	}
