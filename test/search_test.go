@@ -347,3 +347,50 @@ func TestOutsideSearchRefusesAReplacedWriter(t *testing.T) {
 		t.Errorf("a late request gives %v, and has brought the row back: %t", err, has("1"))
 	}
 }
+
+func TestOutsideSearchLaneOutlivesTheIndexOfItsDeletes(t *testing.T) {
+	t.Parallel()
+	s := NewSearch(t)
+	var down atomic.Bool
+	target, err := search.Parse(s.through(func(w http.ResponseWriter, _ []byte, pass func()) {
+		if down.Load() {
+			w.WriteHeader(http.StatusForbidden)
+		} else {
+			pass()
+		}
+	}))
+	must(t, err)
+	claim := func(lane int) event.Output {
+		out, err := target.Open("default", lane)
+		must(t, err)
+		_, err = out.Claim(t.Context())
+		must(t, err)
+		return out
+	}
+	begin := func(name string, number int64) *event.Table {
+		table := &event.Table{Name: change.Name{Schema: "public", Name: name}, Copy: number, Key: []int{0}, Columns: []event.Column{{Name: "id", Form: event.Form{Kind: event.Int32}}}}
+		first := claim(0)
+		must(t, errors.Join(first.Define(t.Context(), &event.TableEvent{Op: event.Begin, Table: table}), first.Commit(t.Context(), nil)))
+		return table
+	}
+	send := func(op event.Op, lsn change.LSN, tables ...*event.Table) error {
+		out := claim(1)
+		w := out.Writer()
+		for i, table := range tables {
+			must(t, w.Write(t.Context(), &event.Event{Op: op, Table: table, Row: change.NewRow([]change.Value{change.Value("t\x00\x00\x00\x011")}), Place: event.Place{LSN: lsn, Seq: int64(i + 1)}}))
+		}
+		out.(event.Awaiter).Await()
+		return out.Commit(t.Context(), nil)
+	}
+	replaced, kept := begin("replaced", 1), begin("kept", 2)
+	must(t, send(event.Insert, 10, replaced, kept))
+	down.Store(true)
+	if send(event.Delete, 20, replaced, kept) == nil {
+		t.Fatal("the deletes have got through")
+	}
+	down.Store(false)
+	must(t, send(event.Insert, 30, begin("replaced", 3)))
+	if replaced, kept := s.Documents("public.replaced"), s.Documents("public.kept"); len(replaced) != 1 || len(kept) != 0 {
+		t.Errorf("the new copy has %v, and the table whose delete was cut short has %v", replaced, kept)
+	}
+}

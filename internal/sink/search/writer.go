@@ -163,7 +163,7 @@ func (w *writer) finish(ctx context.Context) error {
 }
 
 func (w *writer) sendChanges(ctx context.Context) error {
-	if err := w.sendDeletes(ctx); err != nil { // those that a crash may have cut short
+	if err := w.resumeDeletes(ctx); err != nil {
 		return err
 	}
 	var writes, deletes []action
@@ -192,6 +192,29 @@ func (w *writer) sendChanges(ctx context.Context) error {
 	if err := w.state.put(ctx, "head", head); err != nil {
 		return err
 	}
+	return w.sendDeletes(ctx)
+}
+
+// resumeDeletes sends those that a crash may have cut short. Since then another lane may have replaced or dropped their
+// copy. An index that is missing though rows still go to it stays on the list, and stops the lane.
+func (w *writer) resumeDeletes(ctx context.Context) error {
+	head := &w.state.head
+	if len(head.Deletes) == 0 {
+		return nil
+	}
+	var tables []*event.Table
+	for _, d := range head.Deletes {
+		tables = append(tables, &event.Table{Name: d.Table})
+	}
+	survey, err := w.survey(ctx, tables)
+	if err != nil {
+		return err
+	}
+	current := map[string]bool{}
+	for _, s := range w.shapes {
+		current[s.index] = true
+	}
+	head.Deletes = slices.DeleteFunc(head.Deletes, func(d deletion) bool { return survey[d.Index] == nil && !current[d.Index] })
 	return w.sendDeletes(ctx)
 }
 
