@@ -27,7 +27,9 @@ func (r *rows) define(ctx context.Context, op TableOp, t *Table) error {
 		delete(r.fitting, before.ID)
 		r.touch(before.ID)
 	}
-	if op != Drop {
+	if op == Drop { // which an Output may mark with the next number
+		r.State.LastCopy = max(r.State.LastCopy, t.Copy+1)
+	} else {
 		r.State.Copies[t.ID], r.holders[t.Name] = t, t.ID
 		r.State.LastCopy = max(r.State.LastCopy, t.Copy)
 		r.touch(t.ID)

@@ -2,13 +2,16 @@ package parquet
 
 // The files of a copy that is filling wait out of sight, in a folder that the lanes share, and its End brings them all
 // in. A marker says which copy is the table from then on. The first copy needs none, so the files of a table that has
-// had no other hold nothing but rows. While those appear one by one, a marker for an empty copy stands in front of them.
+// had no other hold nothing but rows. While a copy's files appear one by one, a marker for an earlier copy, which is
+// called a curtain, stands in front of them.
 
 import (
 	"context"
 	"crypto/sha256"
 	"fmt"
 	"path"
+	"slices"
+	"strconv"
 	"strings"
 
 	"lockstep/internal/sink/event"
@@ -26,10 +29,20 @@ func (o *Output) waitingFolder() string { return o.home + "/filling/" }
 
 // waitingPrefix starts the keys of a table's files while they are out of sight.
 func (o *Output) waitingPrefix(t *event.Table) string {
-	return fmt.Sprintf("%s%.12x-", o.waitingFolder(), sha256.Sum256([]byte(folderOf(t))))
+	return o.waitingFolder() + tagOf(t) + "-"
 }
 
+// tagOf stands for a table in the names of those files.
+func tagOf(t *event.Table) string { return fmt.Sprintf("%.12x", sha256.Sum256([]byte(folderOf(t)))) }
+
 func copyPrefix(t *event.Table) string { return fmt.Sprintf("%016d-", t.Copy) }
+
+// copyOf reads the copyPrefix of a file's name.
+func copyOf(name string) (number int64, found bool) {
+	digits, _, _ := strings.Cut(name, "-")
+	number, err := strconv.ParseInt(digits, 10, 64)
+	return number, err == nil && len(digits) == 16
+}
 
 // keyOf returns where a commit puts a table's file.
 func (o *Output) keyOf(t *event.Table, name string) string {
@@ -50,12 +63,14 @@ func (o *Output) announceAll(ctx context.Context) error {
 	}
 	waiting := map[string][]string{}
 	for _, key := range keys {
-		table, name, _ := strings.Cut(path.Base(key), "-")
-		prefix := o.waitingFolder() + table + "-"
-		waiting[prefix] = append(waiting[prefix], name)
+		tag, name, _ := strings.Cut(path.Base(key), "-")
+		waiting[tag] = append(waiting[tag], name)
+	}
+	if err := o.checkTallies(ctx, waiting); err != nil {
+		return err
 	}
 	return each(ctx, o.defined, func(ctx context.Context, e event.TableEvent) error {
-		return o.announce(ctx, e, waiting[o.waitingPrefix(e.Table)])
+		return o.announce(ctx, e, waiting[tagOf(e.Table)])
 	})
 }
 
@@ -74,6 +89,10 @@ func (o *Output) announce(ctx context.Context, e event.TableEvent, waiting []str
 		switch {
 		case err != nil || len(first) > 0 && strings.HasPrefix(first[0], folderOf(&t)+copyPrefix(&t)):
 			return err
+		case len(first) > 0 && shown > 1:
+			if err := o.holdEarlier(ctx, t, e.Place); err != nil {
+				return err
+			}
 		case len(first) > 0:
 		case shown == 0:
 			return o.stageEmpty(ctx, &t, e.Place, false, &o.next.Files)
@@ -85,6 +104,28 @@ func (o *Output) announce(ctx context.Context, e event.TableEvent, waiting []str
 		}
 	}
 	return o.stageEmpty(ctx, &t, e.Place, true, &o.next.Markers)
+}
+
+// holdEarlier stages a curtain for a copy that is not the first. If the first has no rows and no marker, the lowest
+// number in any row would be the new copy's. A marker for the oldest copy in the folder changes nothing else.
+func (o *Output) holdEarlier(ctx context.Context, t event.Table, at event.Place) error {
+	copies, err := o.copiesInSight(ctx, &t)
+	if err != nil {
+		return err
+	}
+	t.Copy, t.Columns, t.Key = slices.Min(append(copies, t.Copy-1)), nil, nil
+	return o.stageEmpty(ctx, &t, at, true, &o.next.Curtains)
+}
+
+// copiesInSight returns the numbers of the copies that have files in a table's folder.
+func (o *Output) copiesInSight(ctx context.Context, t *event.Table) (copies []int64, err error) {
+	keys, err := o.bucket.list(ctx, folderOf(t), 0)
+	for _, key := range keys {
+		if number, ours := copyOf(path.Base(key)); ours {
+			copies = append(copies, number)
+		}
+	}
+	return slices.Compact(copies), err
 }
 
 // reveal has the next commit show the files of a copy that ends, and counts them. Those of any other were given up.

@@ -65,8 +65,10 @@ func (f *folder) explain(err error) error {
 func (f *folder) writable() error {
 	const write = 2
 	for path := f.root; ; path = filepath.Dir(path) {
-		if err := syscall.Access(path, write); err == nil {
+		if err := syscall.Access(path+"/.", write); err == nil {
 			return nil
+		} else if errors.Is(err, syscall.ENOTDIR) {
+			return &change.Stop{Cause: f.root + " is a file, or is under one", Remedy: "name a folder in the target's URL"}
 		} else if !errors.Is(err, fs.ErrNotExist) {
 			return f.explain(&fs.PathError{Op: "cannot write in", Path: path, Err: err})
 		}

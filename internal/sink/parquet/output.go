@@ -20,6 +20,7 @@ type Output struct {
 	state            *state // once claimed
 	version          string
 	writing, reading event.Layers
+	tallies          tallies
 
 	writers []*writer
 	defined []event.TableEvent
@@ -81,7 +82,7 @@ func (o *Output) Commit(ctx context.Context, entries map[string][]byte) error {
 		err = o.announceAll(ctx)
 	}
 	if err == nil {
-		o.next.Entries = entries
+		o.next.Entries = o.withTallies(entries)
 		err = o.record(ctx, o.next)
 	}
 	o.reset()

@@ -98,9 +98,20 @@ func (o *Output) Read(ctx context.Context) (map[string][]byte, error) {
 		if err != nil {
 			return nil, err
 		}
+		takeTallies(entries)
 		o.seen, o.seenVersion = entries, version
 	}
 	return maps.Clone(o.seen), nil
+}
+
+// readOther returns all the entries of another lane or pipeline, given the key of its head.
+func (o *Output) readOther(ctx context.Context, key string) (map[string][]byte, error) {
+	s, _, err := o.load(ctx, key, "")
+	if err != nil {
+		return nil, err
+	}
+	layers := event.Layers{Shelf: &shelf{Output: o, key: strings.TrimSuffix(key, stateFile) + baseFile}}
+	return layers.Read(ctx, s.Layer)
 }
 
 // Claim implements event.Store.
@@ -123,6 +134,7 @@ func (o *Output) Claim(ctx context.Context) (_ map[string][]byte, err error) {
 	if err != nil {
 		return nil, err
 	}
+	o.tallies = takeTallies(entries)
 	staged, err := o.bucket.list(ctx, o.lane+"staged/", 0)
 	if err != nil {
 		return nil, err
@@ -249,15 +261,11 @@ func (o *Output) Check(ctx context.Context, tables []*event.Table, fresh bool) (
 		if !strings.HasSuffix(key, "/0/"+stateFile) || strings.HasPrefix(key, o.home+"/") {
 			continue
 		}
-		s, _, err := o.load(ctx, key, "")
+		entries, err := o.readOther(ctx, key)
 		if err != nil {
 			return nil, err
 		}
-		layers := event.Layers{Shelf: &shelf{Output: o, key: strings.TrimSuffix(key, stateFile) + baseFile}}
-		entries, err := layers.Read(ctx, s.Layer)
-		if err != nil {
-			return nil, err
-		}
+		takeTallies(entries)
 		if other, err := event.ParseState(entries); err == nil {
 			for _, t := range other.Shapes() {
 				taken[t.FullName()] = path.Base(path.Dir(path.Dir(key)))
