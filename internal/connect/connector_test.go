@@ -16,3 +16,16 @@ func TestAConnectorNamesNoSocket(t *testing.T) {
 		}
 	}
 }
+
+// translate does not connect.
+func TestAWorkerAllowsEveryConnectorsRegistryPlainHTTP(t *testing.T) {
+	for _, allow := range []string{"false", "true"} {
+		w := &Worker{Kafka: "kafka://127.0.0.1:9092", Defaults: map[string]string{"lockstep.registry.allow.http": allow}}
+		_, err := w.translate("shop", map[string]string{"connector.class": connectorClass, "plugin.name": "pgoutput", "topic.prefix": "shop",
+			"database.hostname": "127.0.0.1", "database.user": "app", "database.dbname": "shop", "value.converter": "io.confluent.connect.avro.AvroConverter",
+			"value.converter.schema.registry.url": "http://registry.invalid", "value.converter.basic.auth.user.info": "a:b"})
+		if (err == nil) != (allow == "true") || err != nil && !strings.Contains(err.Error(), "lockstep serve --property") {
+			t.Errorf("with %s: %v", allow, err)
+		}
+	}
+}

@@ -9,7 +9,7 @@ import (
 func TestARegistrysPasswordStaysOffTheNetwork(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct{ url, login, allow, refusal string }{
-		{"http://registry.invalid", "user:hunter2", "", "in the clear"},
+		{"http://registry.invalid", "user:hunter2", "", "lockstep serve --property lockstep.registry.allow.http=true"},
 		{"http://registry.invalid", "user:hunter2", "true", ""},
 		{"http://registry.invalid", "", "", ""},
 		{"https://registry.invalid", "user:hunter2", "", ""},

@@ -45,7 +45,8 @@ func readRegistry(p *Properties, converter string) registry {
 	case r.credentials != "" && !strings.Contains(r.credentials, ":"):
 		p.Refuse(secret, "must be like user:password")
 	case r.credentials != "" && u.Scheme == "http" && !config.Loopback(u.Hostname()) && !p.Flag(clearRegistry, false):
-		p.Refuse(address, "would have the password cross the network in the clear: use https://, or on a network that you trust, set "+clearRegistry+"=true")
+		p.Refuse(address, "would have the password cross the network in the clear: use https://, or on a network that you trust, set "+clearRegistry+
+			"=true, which lockstep serve --property "+clearRegistry+"=true does for every connector")
 	}
 	return r
 }
