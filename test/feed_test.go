@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http/httptest"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -16,13 +17,18 @@ func hookFeed(t *testing.T) (*Pipeline, *Receiver) {
 	return p, receiver
 }
 
+// unstreamed is the kind of generated column that the source does not stream.
+func unstreamed() string {
+	if sourceServer.Major() >= 18 {
+		return "VIRTUAL"
+	}
+	return "STORED"
+}
+
 func TestAFeedLeavesNothingOutUnasked(t *testing.T) {
 	t.Parallel()
 	p, receiver := hookFeed(t)
-	generated := "STORED"
-	if sourceServer.Major() >= 18 {
-		generated = "VIRTUAL"
-	}
+	generated := unstreamed()
 	p.Source.SQL(`CREATE UNLOGGED TABLE cache (id int); CREATE TABLE spare (id int PRIMARY KEY);
 		CREATE TABLE items (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (2 * id) ` + generated + `)`)
 	signed := p.Env
@@ -76,11 +82,40 @@ func TestManyUpdatesGetTheirLargeValues(t *testing.T) {
 	}
 }
 
+func stdoutFeed(t *testing.T) *Pipeline {
+	return Between(t, NewDatabase(t, sourceServer), &Database{URL: "stdout:?state=" + filepath.Join(t.TempDir(), "state")})
+}
+
 func TestMessagesRefuseAFilterThatWouldStrandRows(t *testing.T) {
 	t.Parallel()
-	p := Between(t, NewDatabase(t, sourceServer), &Database{URL: "stdout:?state=" + filepath.Join(t.TempDir(), "state")})
-	p.Source.SQL("CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1), (2)")
-	p.Must("run", "--until", "caught-up", "--where", "items: id < 9")
-	says(t, p.Call("run", "--where", "items: id < 2"), 1, "would never be deleted", "--exclude-table")
-	p.Must("run", "--until", "caught-up", "--where", "")
+	p := stdoutFeed(t)
+	p.Source.SQL("CREATE TABLE items (id int PRIMARY KEY, kind text); INSERT INTO items VALUES (1, 'a'), (2, 'a'), (3, 'b'), (4, NULL)")
+	sends := func(rows int, where string, more ...string) {
+		t.Helper()
+		result := p.Call("run", append([]string{"--until", "caught-up", "--where", where}, more...)...)
+		if sent := strings.Count(result.Stdout, `"op":"r"`); result.Code != 0 || sent != rows {
+			t.Fatalf("with %q, %d rows are sent and not %d: %s", where, sent, rows, result)
+		}
+	}
+	refuses := func(where string) {
+		t.Helper()
+		says(t, p.Call("run", "--until", "caught-up", "--where", where), 1, "would never be deleted", "--keep-sent", "--exclude-table")
+	}
+	sends(1, "items: id < 2 AND kind = 'a'")
+	sends(3, "items: id < 9 AND kind IN ('a', 'b')")
+	refuses("items: id < 2")
+	sends(4, "items: id < 9 AND kind IN ('a', 'b') OR kind IS NULL")
+	refuses("items: id < 9 OR kind <> 'a'") // which is NULL for some rows that passed
+	sends(4, "")
+	refuses("items: id < 9")
+	sends(1, "items: id < 2", "--keep-sent")
+}
+
+func TestDebeziumsListsLeaveAGeneratedColumnOut(t *testing.T) {
+	t.Parallel()
+	p := stdoutFeed(t)
+	p.Source.SQL("CREATE TABLE items (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (2 * id) " + unstreamed() + "); INSERT INTO items VALUES (1)")
+	says(t, p.Call("check", "--property", "column.exclude.list=public.items.other"), 1, "--exclude-column public.items.twice")
+	p.Must("check", "--property", "column.include.list=public.items.id")
+	says(t, p.Call("run", "--until", "caught-up", "--property", "column.exclude.list=public.items.twice"), 0, `"after":{"id":1}`)
 }

@@ -63,6 +63,7 @@ type Editing struct {
 	MaskKey       change.Secret
 	RotateMaskKey bool
 	DropRemoved   bool
+	KeepSent      bool
 }
 
 var selectionSettings = []setting{
@@ -91,11 +92,16 @@ var selectionSettings = []setting{
 		usage: "drop from the target the tables that this edit takes out of the selection",
 		set:   func(c *Config, text string) error { return setToggle(&c.DropRemoved, text) },
 	},
+	{
+		name: "keep-sent", fallback: "false", toggle: true,
+		usage: "accept a new filter though Kafka or standard output gets no deletes for the rows that it leaves out",
+		set:   func(c *Config, text string) error { return setToggle(&c.KeepSent, text) },
+	},
 }
 
 // SelectionFlags names the flags that make or edit a selection.
 var SelectionFlags = []string{"table", "exclude-table", "sequence", "exclude-sequence", "where", "exclude-column", "include-column",
-	"mask", "exclude-operation", "rename-schema", "rename-table", "rotate-mask-key", "drop-removed"}
+	"mask", "exclude-operation", "rename-schema", "rename-table", "rotate-mask-key", "drop-removed", "keep-sent"}
 
 // selector declares one of a Selection's lists. An empty item makes the list empty, as opposed to not given.
 func selector[T any](name, joint, usage string, list func(*Selection) *[]T, parse func(string) ([]T, error)) setting {

@@ -154,6 +154,11 @@ func (o *Options) JSON() bool {
 	return keys && values
 }
 
+// TakesColumn reports whether the lists of columns let one into the values of a table's messages.
+func (o *Options) TakesColumn(schema, table, column string) bool {
+	return o.columns.takes(schema + "." + table + "." + column)
+}
+
 // Takes reports whether the lists of schemas and tables let a table through. Debezium never sends PostGIS's own.
 func (o *Options) Takes(schema, table string) bool {
 	return (o.native || table != "spatial_ref_sys") && o.schemas.takes(schema) && o.tables.takes(schema+"."+table)

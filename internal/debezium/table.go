@@ -49,7 +49,7 @@ func (e *Encoder) describe(layout *change.Layout, nullable []string) (*table, er
 	row := structOf(o.adjustSchema(t.topic+".Value"), 0)
 	row.optional = true
 	for place, f := range layout.Fields {
-		shown := o.columns.takes(t.collection + "." + f.Name)
+		shown := o.TakesColumn(source.Schema, source.Name, f.Name)
 		m, known := o.mapType(catalog, f.TypeID, f.Modifier)
 		if !known {
 			m = o.unknown()

@@ -37,7 +37,7 @@ func (l *link) omissions(settings *event.Settings, tables []*change.Table, unpub
 				"give it a primary key and REPLICA IDENTITY DEFAULT, or run with --exclude-table "+from.String())
 		default:
 			for _, c := range t.Columns {
-				if !settings.Streams(c) {
+				if !settings.Streams(c) && (options == nil || options.TakesColumn(t.Schema, t.Name, c.Name)) {
 					name := change.Readable(from.Numbered(c.Number).Name)
 					add("PostgreSQL does not stream the generated column "+name, "run with --exclude-column "+from.String()+"."+name+", and compute it in the target")
 				}

@@ -41,10 +41,14 @@ func (l *link) review(ctx context.Context, stored config.Selection) (edit *selec
 			report = append(report, pair.Finding{Level: pair.Obstacle, Text: table.String() + " keeps rows that the source no longer has, and would lose them",
 				Remedy: "leave its settings as they were; or take it out of the selection, and add it again under another name"})
 		}
-		if before, after := revision.Before, revision.After; !l.rows && after.Filtered() && (!before.Filtered() || before.View.Filter.Rule != after.View.Filter.Rule) {
-			report = append(report, pair.Finding{Level: pair.Obstacle, Text: "rows of " + before.String() + " that have been sent and do not pass the new filter would never be deleted",
-				Remedy: "run with --exclude-table, empty its topic and whatever was built from that, and add the table again with the filter"})
+		if l.rows {
+			continue
 		}
+		findings, err := l.checkFilter(ctx, revision.Before, revision.After)
+		if err != nil {
+			return nil, nil, err
+		}
+		report = append(report, findings...)
 	}
 	if !l.rows && len(edit.Revised) > 0 {
 		report = append(report, pair.Finding{Level: pair.Warning, Text: "messages that have been sent stay as they are, and a table that is rebuilt is sent again",
