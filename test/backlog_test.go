@@ -191,10 +191,10 @@ func TestBacklogOverMoreTablesThanTheTargetCanLock(t *testing.T) {
 	}
 	catchUp("1", 100)
 
-	t.Log("another session leaves room for only 150 locks")
+	t.Log("another session leaves room for only 50 locks")
 	_, err := p.Target.Connect().Exec(t.Context(), `DO $$ DECLARE n int := 0; BEGIN
 		BEGIN LOOP PERFORM pg_advisory_lock(7, n + 1); n := n + 1; END LOOP; EXCEPTION WHEN out_of_memory THEN NULL; END;
-		FOR i IN 1..150 LOOP PERFORM pg_advisory_unlock(7, i); END LOOP;
+		FOR i IN 1..50 LOOP PERFORM pg_advisory_unlock(7, i); END LOOP;
 	END $$`)
 	must(t, err)
 	catchUp("2", 99)

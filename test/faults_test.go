@@ -145,9 +145,10 @@ func TestFullDisk(t *testing.T) {
 	p.Env = []string{"TMPDIR=" + temporary}
 	run = p.Start()
 	p.Wait()
-	p.Source.SQL("INSERT INTO log SELECT generate_series(1, 20000)")
+	commit := keepOpen(t, p.Source, "INSERT INTO log SELECT generate_series(1, 20000)")
 	run.Await("set TMPDIR")
 	must(t, os.Mkdir(temporary, 0o700))
+	commit()
 	p.level(0)
 }
 

@@ -1,6 +1,5 @@
 ALTER TABLE by_oid ALTER name TYPE bigint USING name::regtype::oid::bigint;
 ALTER TABLE by_operator ALTER n TYPE bigint USING n +~ 1000000;
-ALTER TABLE by_cast ALTER n TYPE sealed;
 DROP FUNCTION twice CASCADE;
 DROP COLLATION plain CASCADE;
 UPDATE thing SET c = 'z' WHERE k = 'a';
@@ -48,3 +47,6 @@ INSERT INTO helped VALUES (2);
 SET timezone_abbreviations = 'Australia';
 ALTER TABLE base ALTER at TYPE timestamptz USING at::timestamptz;
 RESET timezone_abbreviations;
+
+-- Last, since a change to any type would start the copy of this table over.
+ALTER TABLE by_cast ALTER n TYPE sealed;
