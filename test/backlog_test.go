@@ -179,7 +179,9 @@ func TestBacklogOverMoreTablesThanTheTargetCanLock(t *testing.T) {
 	catchUp := func(id string, limit int) {
 		t.Helper()
 		p.Source.SQL(each("INSERT INTO %s VALUES (" + id + ")"))
-		p.Must("run", "--until", "caught-up")
+		if result := p.Must("run", "--until", "caught-up"); result.Says("trying again") {
+			t.Errorf("the run had to start over: %s", result)
+		}
 		rows := p.Target.lines("SELECT format('SELECT xmin FROM public.%I WHERE id = " + id + "', tablename) FROM pg_tables WHERE schemaname = 'public' \\gexec")
 		tables := map[string]int{}
 		for _, transaction := range rows {
