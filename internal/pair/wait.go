@@ -61,17 +61,25 @@ func (w *waiter) watch(ctx context.Context, l *link) error {
 			return err
 		}
 		w.holdup = holdup
-		pause := 10*time.Millisecond + time.Since(w.started)/100
-		if l.to.end.Following() { // each look counts the tables that are not ready, which takes from their copy
-			pause += time.Duration(l.follower().Unready) * 30 * time.Microsecond
-		}
-		if err := pg.Sleep(ctx, min(pause, 250*time.Millisecond)); err != nil {
+		if err := pg.Sleep(ctx, w.pause(l)); err != nil {
 			return err
 		}
 		if err := l.read(ctx); err != nil {
 			return err
 		}
 	}
+}
+
+// pause returns how long to leave the ends alone. Each look takes from their work, so it grows with what is left of that.
+func (w *waiter) pause(l *link) time.Duration {
+	pause := 10*time.Millisecond + time.Since(w.started)/100
+	if l.to.end.Following() {
+		f := l.follower()
+		if pause += time.Duration(f.Unready) * 30 * time.Microsecond; f.Position != 0 && f.Position < w.marker {
+			pause += time.Duration(w.marker.Since(f.Position)>>20) * time.Millisecond / 2
+		}
+	}
+	return min(pause, 250*time.Millisecond)
 }
 
 // check says what is still to come, or returns "".
