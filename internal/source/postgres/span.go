@@ -37,7 +37,7 @@ func abandon(reason string) error {
 }
 
 // committedSQL gives the end of the WAL if a transaction has committed. The server wants its ID with the epoch.
-const committedSQL = `SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END
+const committedSQL = "SELECT " + pg.WALEndSQL + `
 	FROM CAST(pg_snapshot_xmax(pg_current_snapshot())::text AS int8) recent
 	WHERE pg_xact_status((recent - (recent - $1::int8) % 4294967296)::text::xid8) = 'committed'`
 
